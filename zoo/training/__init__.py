@@ -1,0 +1,1 @@
+"""CUDA graphs, checkpoints, resume and monitoring."""

@@ -1,0 +1,1 @@
+"""Pretrained weights, foreign checkpoint layouts and our own checkpoints."""
