@@ -1,0 +1,25 @@
+"""The ShuffleNet v1 checkpoints of megvii-model/ShuffleNet-Series. Their keys are ours."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from zoo.weights.preprocessing import Preprocessing
+
+# BGR in 0–255, resized as OpenCV does it.
+PREPROCESSING = Preprocessing(antialias=False, mean=(0.0,) * 3, std=(1 / 255,) * 3, bgr=True)
+
+_FIRST_STAGE_CHANNELS = {1: 144, 2: 200, 3: 240, 4: 272, 8: 384}  # by groups, at width 1.0
+
+
+def implied_options(state: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Read `groups` and `width` off the second unit's last grouped convolution."""
+    weight = state.get("features.1.branch_main_2.0.weight")
+    if weight is None or weight.ndim != 4 or weight.numel() == 0:
+        return {}
+    channels, inputs_per_group = weight.shape[:2]
+    groups = channels // 4 // inputs_per_group
+    if groups not in _FIRST_STAGE_CHANNELS:
+        return {}
+    return {"groups": groups, "width": channels / _FIRST_STAGE_CHANNELS[groups]}
