@@ -1,0 +1,44 @@
+"""The keys that name a trained model: `ckpt=`, or `model=` and `weights=`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from zoo.cli.config import Config, apply_overrides, compose, split_arguments
+from zoo.errors import UserError
+from zoo.models.base import ImageModel
+from zoo.weights.create import assemble
+from zoo.weights.preprocessing import Preprocessing
+from zoo.weights.record import Weights
+from zoo.weights.sources import read_weights
+
+
+def compose_with_options(command: str, args: Sequence[str]) -> Config:
+    """Compose a command's config, gathering each `model.NAME=VALUE` under `options`."""
+    pairs = {key.lstrip("+"): text for key, text in split_arguments(args).items()}
+    options = {f"+{key}": text for key, text in pairs.items() if key.startswith("model.")}
+    config = compose(command, [arg for arg in args if not arg.lstrip("+").startswith("model.")])
+    return {**config, "options": apply_overrides({"model": {}}, options)["model"]}
+
+
+def load_trained(config: Config) -> tuple[nn.Module, Weights]:
+    """The model in eval mode, and its weights with every option and the preprocessing filled in."""
+    if config["ckpt"] and config["weights"]:
+        raise UserError("Give either ckpt= or weights=, not both.")
+    if not (config["ckpt"] or config["weights"]):
+        raise UserError(
+            "No weights were given, and a random model's outputs mean nothing. "
+            "Give ckpt=RUN, or model=NAME weights=pretrained."
+        )
+    spec = Path(config["ckpt"]) if config["ckpt"] else config["weights"]
+    weights = read_weights(config["model"], spec, config["options"])
+    if config["options"].get("num_classes") not in (None, weights.options.get("num_classes")):
+        raise UserError("Another model.num_classes would mean an untrained head. Leave it out.")
+    frozen_bn = bool(config["frozen_bn"] or weights.frozen_bn)
+    model, options = assemble(weights.model, weights, frozen_bn=frozen_bn, **config["options"])
+    weights = replace(weights, options=options, frozen_bn=frozen_bn)
+    if isinstance(model, ImageModel) and weights.preprocessing is None:
+        weights = replace(weights, preprocessing=Preprocessing())
+    return model.eval(), weights
