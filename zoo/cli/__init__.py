@@ -13,7 +13,8 @@ COMMANDS = ("train", "eval", "predict", "generate", "export", "bench", "doctor")
 _HELP = {"-h", "--help"}
 _OUT_OF_MEMORY = (
     "The GPU ran out of memory. Lower data.batch_size (in training, raise "
-    "trainer.accumulate_grad_batches to match) or data.image_size, or use precision=bf16."
+    "trainer.accumulate_grad_batches to match) or data.image_size, set data.cache_gb=0, "
+    "or use precision=bf16."
 )
 
 

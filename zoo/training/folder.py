@@ -1,5 +1,6 @@
 """The run folder: where it is, who may write to it, and its small files."""
 
+import fcntl
 import json
 import time
 from collections.abc import Iterator, Mapping
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from zoo.errors import UserError
 from zoo.weights.checkpoint import replacing
@@ -42,17 +42,19 @@ def check_unused(folder: Path) -> None:
 def occupy(folder: Path) -> Iterator[None]:
     """Keep other processes from training in `folder`. The lock ends with its process."""
     _create(folder / "checkpoints")
-    lock = FileLock(folder / ".lock", blocking=False)
     try:
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"Another process is training in {folder}. Stop it first.") from None
+        lock = (folder / ".lock").open("w")
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None
-    try:
+    with lock:
+        try:
+            # Unlike flock, lockf is not inherited by data workers, which outlive a killed run.
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise UserError(f"Another process is training in {folder}. Stop it first.") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
         yield
-    finally:
-        lock.release()
 
 
 def write_config(folder: Path, config: Mapping[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """Read and write the checkpoints that training saves. docs/checkpoints.md gives the format."""
 
 import os
-import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from zoo.errors import UserError
+from zoo.weights.files import read_pickle
 from zoo.weights.preprocessing import Preprocessing
 
 FORMAT = "fusezoo"
@@ -51,21 +51,6 @@ def find_checkpoint(path: str | Path, prefer: str = "best") -> Path:
     raise UserError(f"{path} holds no checkpoint. Name a run folder or a .ckpt file.")
 
 
-def load_tensors(file: Path) -> Any:
-    """Load a torch file of tensors and primitives, without ever running its code."""
-    try:
-        return torch.load(file, map_location="cpu", weights_only=True)
-    except PermissionError as error:
-        raise UserError(f"Cannot read {file}: {error.strerror}.") from None
-    except Exception as error:  # Damage shows as any of a dozen exception types.
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            raise UserError(
-                f"{file} holds pickled Python objects, and loading those could run code. "
-                "Save only its state_dict() and load that."
-            ) from None
-        raise UserError(f"{file} is truncated, damaged or not a checkpoint.") from None
-
-
 def is_checkpoint(payload: Any) -> bool:
     return isinstance(payload, dict) and payload.get("format") == FORMAT
 
@@ -93,7 +78,7 @@ def parse_checkpoint(payload: Any, path: Path) -> Checkpoint:
 def read_checkpoint(path: str | Path) -> Checkpoint:
     """Read a checkpoint file, or the best checkpoint of a run folder."""
     file = find_checkpoint(path)
-    return parse_checkpoint(load_tensors(file), file)
+    return parse_checkpoint(read_pickle(file), file)
 
 
 def write_checkpoint(checkpoint: Checkpoint, file: Path) -> None:

@@ -1,0 +1,261 @@
+"""What every task shares: the step, the schedule, averaging, evaluation and resumable state."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+
+from zoo.errors import UserError
+from zoo.training.averaging import Averager
+from zoo.training.distributed import GraphedDDP, Ranks
+from zoo.training.optimizer import build_optimizer, learning_rate, set_learning_rate
+from zoo.training.precision import autocast
+from zoo.training.recipe import Recipe
+from zoo.training.step import TrainStep
+
+Batch = tuple[Tensor, ...]
+
+
+@dataclass
+class Position:
+    """The next batch to train on, and the number of updates so far."""
+
+    epoch: int = 0
+    batch: int = 0
+    step: int = 0
+
+
+class Task(LightningModule):
+    """A model with a loss and a score. A batch is a tuple of tensors, with the targets last.
+
+    Subclasses implement `loss`, `score`, `summarise` and `describe`.
+    """
+
+    unit: str
+    monitor: str
+    higher_is_better: bool
+
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.model = model
+        self.recipe = recipe
+        self.position = Position()
+        self.accumulating = False
+        self.rate = math.nan
+        self.sums: dict[str, Tensor] = {}
+        self.metrics: dict[str, float] = {}
+        self._resumed: Mapping[str, Any] | None = None
+
+    def loss(self, *batch: Tensor) -> tuple[Tensor, Mapping[str, Tensor]]:
+        """The objective, and means to log, "loss" among them.
+
+        This runs under autocast and inside the CUDA graph, so it must not wait for the device or
+        depend on Python state that changes.
+        """
+        raise NotImplementedError
+
+    def score(self, *batch: Tensor) -> Mapping[str, Tensor | float]:
+        """Sums over an evaluation batch, "loss" and "count" among them."""
+        raise NotImplementedError
+
+    def summarise(self, sums: Mapping[str, Tensor]) -> dict[str, float]:
+        """The task's own metrics, from the sums over all batches and ranks."""
+        raise NotImplementedError
+
+    def describe(self) -> dict[str, Any]:
+        """The fields of a `Checkpoint` that name the model's inputs and outputs."""
+        raise NotImplementedError
+
+    def begin(self) -> None:
+        """Called before training, with the model on its device."""
+
+    def prepare(self, batch: Batch) -> Batch:
+        """Change a training batch before it enters the graph."""
+        return batch
+
+    def carried(self) -> list[Tensor]:
+        """State that `loss` updates in place between batches. Each epoch starts from zeros."""
+        return []
+
+    def backbone(self) -> Iterable[nn.Parameter]:
+        """The parameters that `optim.backbone_lr_scale` applies to."""
+        return ()
+
+    def pictures(self) -> dict[str, Figure]:
+        """Figures of the latest evaluation, for TensorBoard."""
+        return {}
+
+    @property
+    def finished(self) -> bool:
+        return self.position.step >= self.total_steps
+
+    def setup(self, stage: str) -> None:
+        strategy = self.trainer.strategy
+        self.ranks = strategy.ranks if isinstance(strategy, GraphedDDP) else Ranks()
+        self._averager: Averager | None = None
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        trainable = [p for p in self.model.parameters() if p.requires_grad]
+        self._optimizer = build_optimizer(trainable, self.backbone(), self.recipe.optim)
+        return self._optimizer
+
+    def on_fit_start(self) -> None:
+        self.begin()
+        self.stepper = TrainStep(self.loss, self._optimizer, self.recipe, self.ranks)
+        self._averager = Averager(self._changing(), self.recipe.average)
+
+    def on_train_start(self) -> None:
+        self.epoch_batches = int(self.trainer.num_training_batches)
+        self.epoch_steps = math.ceil(self.epoch_batches / self.recipe.accumulate)
+        limits = (self.trainer.max_steps, (self.trainer.max_epochs or -1) * self.epoch_steps)
+        self.total_steps = min(limit for limit in limits if limit > 0)
+        if self._resumed:
+            self._restore(self._resumed)
+            self._resumed = None
+
+    def training_step(self, batch: Batch, batch_idx: int) -> None:
+        position = self.position
+        if position.batch == 0:
+            for tensor in self.carried():
+                tensor.zero_()
+        self._reseed()
+        rate = learning_rate(self.recipe.optim, position.step, self.total_steps)
+        if rate != self.rate:
+            set_learning_rate(self._optimizer, rate)
+            self.rate = rate
+
+        last = position.batch + 1 == self.epoch_batches
+        update = last or (position.batch + 1) % self.recipe.accumulate == 0
+        self.stepper(self.prepare(tuple(batch)), update)
+        self.accumulating = not update
+        position.epoch, position.batch = (
+            (position.epoch + 1, 0) if last else (position.epoch, position.batch + 1)
+        )
+        if update:
+            position.step += 1
+            assert self._averager is not None
+            self._averager.update()
+
+    def on_validation_start(self) -> None:
+        self.sums = {}
+        if self._averager:
+            self._averager.swap()
+            changing = self._changing().values()
+            self.ranks.copy_from_first_(t for t in changing if not t.requires_grad)
+            # A replay changes tensors behind the back of any cache that goes by their versions.
+            torch.autograd.graph.increment_version(list(changing))
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        if not batch:
+            return
+        with autocast(self.device, self.recipe.dtype):
+            sums = self.score(*batch)
+        for name, value in sums.items():
+            self.sums[name] = torch.as_tensor(value).double() + self.sums.get(name, 0)
+
+    def on_validation_epoch_end(self) -> None:
+        self._finish_evaluation("val")
+        if self._averager:
+            self._averager.swap()
+            self._averager.observe(self.metrics["val/loss"])
+
+    def on_test_start(self) -> None:
+        self.sums = {}
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def on_test_epoch_end(self) -> None:
+        self._finish_evaluation("test")
+
+    def evaluated_weights(self) -> dict[str, Tensor]:
+        """The model's state dict on the CPU, with the averaged values where there are any."""
+        assert self._averager is not None
+        changing = self._changing()
+        averages = {changing[name]: value for name, value in self._averager.averages.items()}
+        state = self.model.state_dict(keep_vars=True)
+        copies = {t: averages.get(t, t).detach().cpu() for t in set(state.values())}
+        return {name: copies[tensor] for name, tensor in state.items()}
+
+    def training_state(self) -> dict[str, Any]:
+        """All that `resume` needs beside `evaluated_weights`. Every rank must call this."""
+        assert self._averager is not None and not self.accumulating
+        carried = self.ranks.gather([tensor.cpu() for tensor in self.carried()])
+        if self.ranks.rank:
+            return {}
+        return {
+            "position": asdict(self.position),
+            "world_size": self.ranks.size,
+            "epoch_batches": self.epoch_batches,
+            "optimizer": {
+                name: {key: value.cpu() for key, value in state.items()}
+                for name, state in self._optimizer_state().items()
+            },
+            "loss_scale": self.stepper.state_dict(),
+            "average": self._averager.state_dict(),
+            "carried": carried,
+        }
+
+    def resume(self, state: Mapping[str, Any]) -> None:
+        """Have the next fit go on from `state`. The model must hold the evaluated weights."""
+        self.position = Position(**state["position"])
+        self._resumed = state
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        if (state["world_size"], state["epoch_batches"]) != (self.ranks.size, self.epoch_batches):
+            raise UserError(
+                f"This run had {state['epoch_batches']} batches an epoch on {state['world_size']} "
+                f"ranks, and now has {self.epoch_batches} on {self.ranks.size}. Resume with the "
+                "same data and ranks, or start a new run from it with weights=."
+            )
+        for name, tensors in self._optimizer_state().items():
+            for key in tensors.keys() & state["optimizer"][name].keys():
+                tensors[key].copy_(state["optimizer"][name][key])
+        self.stepper.load_state_dict(state["loss_scale"])
+        assert self._averager is not None
+        self._averager.load_state_dict(state["average"])
+        for tensor, saved in zip(self.carried(), state["carried"][self.ranks.rank], strict=True):
+            tensor.copy_(saved)
+
+    def _optimizer_state(self) -> dict[str, dict[str, Tensor]]:
+        named = self.model.named_parameters()
+        return {name: self._optimizer.state[p] for name, p in named if p.requires_grad}
+
+    def _changing(self) -> dict[str, Tensor]:
+        """The tensors that training changes: free parameters and BN's running statistics."""
+        tensors: dict[str, Tensor] = {
+            name: p for name, p in self.model.named_parameters() if p.requires_grad
+        }
+        for prefix, module in self.model.named_modules():
+            if isinstance(module, (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)):
+                tensors.update(module.named_buffers(prefix))
+        return tensors
+
+    def _reseed(self) -> None:
+        """Make the random state a function of the position, so that it needs no saving."""
+        key = (self.recipe.seed, self.ranks.rank, self.position.epoch, self.position.batch)
+        digest = hashlib.blake2b(repr(key).encode(), digest_size=7).digest()
+        seed = int.from_bytes(digest)
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+
+    def _finish_evaluation(self, split: str) -> None:
+        shares = self.ranks.gather({name: value.cpu() for name, value in self.sums.items()})
+        self.sums = {}
+        for share in shares:
+            for name, value in share.items():
+                self.sums[name] = value + self.sums.get(name, 0)
+        count = int(self.sums.get("count", 0))
+        if not count:
+            raise UserError(f"The {split} split holds nothing to evaluate.")
+        metrics = {"loss": float(self.sums["loss"]) / count, "count": count}
+        metrics |= self.summarise(self.sums)
+        self.metrics = {f"{split}/{name}": value for name, value in metrics.items()}

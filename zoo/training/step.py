@@ -1,0 +1,153 @@
+"""One training step: forward, backward, reduction, clipping, loss scaling and the update.
+
+Nothing here waits for the GPU, so all of it but the reduction can be captured.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.training.distributed import Ranks
+from zoo.training.graphs import Graphed
+from zoo.training.meter import Meter
+from zoo.training.precision import autocast
+from zoo.training.recipe import Recipe
+
+Loss = Callable[..., tuple[Tensor, Mapping[str, Tensor]]]
+
+# The constants of torch.amp.GradScaler. That class would cost another pass over the gradients,
+# which the norm and the fused optimiser already make between them.
+_INITIAL_SCALE = 2.0**16
+_GROWTH_INTERVAL = 2000
+
+
+class TrainStep:
+    """Trains on batches whose last tensor holds the targets, one for each sample.
+
+    With one process and no accumulation, the whole step is one graph. Otherwise one graph adds a
+    batch's gradients to a flat buffer, weighted by its number of samples, the ranks sum that
+    buffer, and a second graph updates. The result is the update of the joined batch.
+    """
+
+    def __init__(
+        self, loss: Loss, optimizer: torch.optim.Optimizer, recipe: Recipe, ranks: Ranks
+    ) -> None:
+        self._loss = torch.compile(loss, dynamic=False) if recipe.compile else loss
+        self._optimizer = optimizer
+        self._recipe = recipe
+        self._ranks = ranks
+        self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        self._device = self._parameters[0].device
+        self._scale: Tensor | None = None
+        if recipe.dtype == torch.float16:
+            self._scale = torch.full((), _INITIAL_SCALE, device=self._device)
+        self._good_steps = torch.zeros((), dtype=torch.int32, device=self._device)
+        self.meter = Meter(self._device, ranks, self._scale)
+
+        self._sums: Tensor | None = None
+        if recipe.accumulate > 1 or ranks.distributed:
+            self._sums, self._gradient_sums, self._samples = _flat_buffer(self._parameters)
+
+        self._on_batch: Callable[..., None] = (
+            self._whole_step if self._sums is None else self._accumulate
+        )
+        self._on_update: Callable[[], None] = self._update_from_sums
+        self._graphed: list[Graphed] = []
+        if recipe.cuda_graph and self._device.type == "cuda":
+            # torch hands out its streams in rotation. Those of high priority are not the loaders'.
+            stream = torch.cuda.Stream(self._device, priority=-1)
+            self._graphed = [Graphed(self._on_batch, stream), Graphed(self._on_update, stream)]
+            self._on_batch, self._on_update = self._graphed
+
+    @property
+    def graph_count(self) -> int:
+        return sum(len(graphed.graphs) for graphed in self._graphed)
+
+    def __call__(self, batch: tuple[Tensor, ...], update: bool) -> None:
+        self.meter.count(batch[-1].numel(), update)
+        self._on_batch(*batch)
+        if update and self._sums is not None:
+            self._ranks.sum_(self._sums)
+            self._on_update()
+
+    def release(self) -> None:
+        for graphed in self._graphed:
+            graphed.release()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._scale is None:
+            return {}
+        return {"scale": self._scale.item(), "good_steps": self._good_steps.item()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._scale is not None and state:
+            self._scale.fill_(state["scale"])
+            self._good_steps.fill_(state["good_steps"])
+
+    def _backward(self, batch: tuple[Tensor, ...]) -> None:
+        with autocast(self._device, self._recipe.dtype):
+            objective, figures = self._loss(*batch)
+        (objective if self._scale is None else objective * self._scale).backward()
+        self.meter.add_batch(figures, batch[-1].numel())
+
+    def _whole_step(self, *batch: Tensor) -> None:
+        self._backward(batch)
+        self._update(self._scale)
+
+    def _accumulate(self, *batch: Tensor) -> None:
+        self._backward(batch)
+        samples = batch[-1].numel()
+        used = [p for p in self._parameters if p.grad is not None]
+        sums = [self._gradient_sums[p] for p in used]
+        torch._foreach_add_(sums, [p.grad for p in used], alpha=samples)
+        self._samples.add_(samples)
+        self._optimizer.zero_grad()
+
+    def _update_from_sums(self) -> None:
+        assert self._sums is not None
+        for parameter, gradient in self._gradient_sums.items():
+            parameter.grad = gradient
+        self._update(self._samples.clone() if self._scale is None else self._samples * self._scale)
+        self._sums.zero_()
+
+    def _update(self, divisor: Tensor | None) -> None:
+        """Apply the gradients over `divisor`, or skip the update if any is not finite."""
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        if divisor is not None:
+            norm = norm / divisor
+        if self._recipe.clip:
+            excess = ((norm + 1e-6) / self._recipe.clip).clamp(min=1)
+            divisor = excess if divisor is None else divisor * excess
+        skipped = (~norm.isfinite()).float()
+
+        # Fused optimisers divide and skip on the device, through the attributes that GradScaler
+        # sets. They are always safe to capture, but AdamW insists on the flag.
+        vars(self._optimizer).update(grad_scale=divisor, found_inf=skipped)
+        capturing = bool(self._graphed) and torch.cuda.is_current_stream_capturing()
+        for group in self._optimizer.param_groups:
+            group["capturable"] = capturing
+        self._optimizer.step()
+        vars(self._optimizer).update(grad_scale=None, found_inf=None)
+        self._optimizer.zero_grad()
+
+        if self._scale is not None:
+            torch._amp_update_scale_(
+                self._scale, self._good_steps, skipped, 2.0, 0.5, _GROWTH_INTERVAL
+            )
+        self.meter.add_update(norm, skipped)
+
+
+def _flat_buffer(parameters: list[Tensor]) -> tuple[Tensor, dict[Tensor, Tensor], Tensor]:
+    """A buffer, a view of it laid out like each parameter, and its last value for a count."""
+    # Vectorised kernels want each view aligned to 16 bytes.
+    sizes = [-(-p.numel() // 4) * 4 for p in parameters]
+    flat = parameters[0].new_zeros(sum(sizes) + 1)
+    *pieces, count = flat.split([*sizes, 1])
+    views = {
+        p: piece.as_strided(p.shape, p.stride())
+        for p, piece in zip(parameters, pieces, strict=True)
+    }
+    return flat, views, count[0]
