@@ -1,0 +1,7 @@
+# torchvision's CIFAR-100, from root or ~/.cache/fusezoo/datasets.
+defaults:
+  - images
+  - _self_
+
+dataset: cifar100
+batch_size: 128

@@ -1,0 +1,7 @@
+# torchvision's Fashion-MNIST, from root or ~/.cache/fusezoo/datasets.
+defaults:
+  - images
+  - _self_
+
+dataset: fashion_mnist
+batch_size: 128
