@@ -2,12 +2,14 @@
 
 import hashlib
 import math
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import Timer
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
@@ -141,10 +143,10 @@ class Task(LightningModule):
         if update:
             position.step += 1
             assert self._averager is not None
-            self._averager.update()
+            self._averager.update(position.step)
 
     def on_validation_start(self) -> None:
-        self.sums = {}
+        self._start_evaluation()
         if self._averager:
             self._averager.swap()
             changing = self._changing().values()
@@ -164,10 +166,10 @@ class Task(LightningModule):
         self._finish_evaluation("val")
         if self._averager:
             self._averager.swap()
-            self._averager.observe(self.metrics["val/loss"])
+            self._averager.observe(self.metrics["val/loss"], self._progress())
 
     def on_test_start(self) -> None:
-        self.sums = {}
+        self._start_evaluation()
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
@@ -238,6 +240,15 @@ class Task(LightningModule):
                 tensors.update(module.named_buffers(prefix))
         return tensors
 
+    def _progress(self) -> float:
+        """The share of the run that is done, by steps or by `trainer.max_time`."""
+        shares = [self.position.step / self.total_steps]
+        for timer in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(timer, Timer):
+                elapsed = timer.time_elapsed()
+                shares.append(elapsed / (elapsed + (timer.time_remaining() or 0)))
+        return max(self.ranks.gather(max(shares)))
+
     def _reseed(self) -> None:
         """Make the random state a function of the position, so that it needs no saving."""
         key = (self.recipe.seed, self.ranks.rank, self.position.epoch, self.position.batch)
@@ -247,8 +258,13 @@ class Task(LightningModule):
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
 
+    def _start_evaluation(self) -> None:
+        self.sums = {}
+        self._evaluation_start = time.perf_counter()
+
     def _finish_evaluation(self, split: str) -> None:
         shares = self.ranks.gather({name: value.cpu() for name, value in self.sums.items()})
+        self.evaluation_seconds = time.perf_counter() - self._evaluation_start
         self.sums = {}
         for share in shares:
             for name, value in share.items():

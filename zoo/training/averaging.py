@@ -1,5 +1,6 @@
 """A running average of the weights, which validation scores and checkpoints ship."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ class Averager:
 
     `ema` is exponential, with a decay that grows to `decay` so that the first weights fade quickly.
     `plateau` is awd-lstm-lm's NT-ASGD: a plain mean, from the time the validation loss is worse
-    than its best of more than `patience` validations ago.
+    than its best of more than `patience` validations ago, or from the `latest` share of the run.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], options: Average) -> None:
@@ -26,8 +27,8 @@ class Averager:
         if options.mode == "ema":
             self._begin()
 
-    def update(self) -> None:
-        if not self.averages:
+    def update(self, step: int) -> None:
+        if not self.averages or step % self._options.every:
             return
         self._count += 1
         weight = 1 / self._count
@@ -35,15 +36,11 @@ class Averager:
             weight = max(1 - self._options.decay, 9 / (9 + self._count))
         torch._foreach_lerp_(list(self.averages.values()), list(self._live.values()), weight)
 
-    def observe(self, loss: float) -> None:
-        """Take note of a validation loss."""
+    def observe(self, loss: float, progress: float) -> None:
+        """Take note of a validation loss, at `progress` between 0 and 1 through the run."""
         earlier = self._losses[: -self._options.patience]
-        if (
-            self._options.mode == "plateau"
-            and not self.averages
-            and earlier
-            and loss > min(earlier)
-        ):
+        due = loss > min(earlier, default=math.inf) or progress >= self._options.latest
+        if self._options.mode == "plateau" and not self.averages and due and progress < 1:
             self._begin()
         self._losses.append(loss)
 

@@ -34,7 +34,7 @@ def draw_confusion(matrix: Tensor, classes: Sequence[str]) -> Figure:
     figure.colorbar(picture, shrink=0.8, label="Share of the true class")
     axes.set(xlabel="Predicted class", ylabel="True class")
     if len(shown) <= _MAX_NAMED:
-        names = [_shorten(classes[index]) for index in shown.tolist()]
+        names = [shorten(classes[index]) for index in shown.tolist()]
         ticks = range(len(names))
         axes.set_xticks(
             ticks, names, rotation=45, ha="right", rotation_mode="anchor", parse_math=False
@@ -50,6 +50,6 @@ def draw_confusion(matrix: Tensor, classes: Sequence[str]) -> Figure:
     return figure
 
 
-def _shorten(name: str) -> str:
+def shorten(name: str) -> str:
     name = name.encode(errors="replace").decode()  # A folder's name need not be valid Unicode.
     return name if len(name) <= _MAX_NAME_LENGTH else f"{name[: _MAX_NAME_LENGTH - 1]}…"

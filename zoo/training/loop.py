@@ -55,7 +55,8 @@ class _EpochLoop(_TrainingEpochLoop):
         if self._task.accumulating:
             return False
         due, self._validation_due = self._validation_due, False
-        return due or (self._task.finished and self.trainer.enable_validation)
+        stopping = self.trainer.should_stop and self.trainer.fit_loop._can_stop_early
+        return due or ((stopping or self._task.finished) and self.trainer.enable_validation)
 
     def _broadcast_sigterm_tensor(self) -> None:
         """Lightning would wait for the GPU here at every step. `Saver` agrees on signals."""

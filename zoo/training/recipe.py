@@ -38,11 +38,15 @@ class Average:
     mode: str = "none"
     decay: float = 0.999
     patience: int = 5
+    latest: float = 1.0
+    every: int = 1
 
     def __post_init__(self) -> None:
         _check_choice("average.mode", self.mode, ("none", "ema", "plateau"))
         check_number("average.decay", self.decay, 0, below=1)
         check_number("average.patience", self.patience, 1, whole=True)
+        check_number("average.latest", self.latest, 0)
+        check_number("average.every", self.every, 1, whole=True)
 
 
 @dataclass(frozen=True)
@@ -57,11 +61,16 @@ class Recipe:
     accumulate: int = 1
     clip: float | None = None
     seed: int = 0
+    early_stopping: int | None = None
+    checkpoint_minutes: float = 10
 
     def __post_init__(self) -> None:
         check_number("trainer.accumulate_grad_batches", self.accumulate, 1, whole=True)
         check_number("trainer.gradient_clip_val", self.clip or 0, 0)
         check_number("seed", self.seed, 0, below=2**32, whole=True)
+        check_number("checkpoint_minutes", self.checkpoint_minutes, 0)
+        if self.early_stopping is not None:
+            check_number("early_stopping", self.early_stopping, 1, whole=True)
 
 
 def check_number(

@@ -1,0 +1,8 @@
+# @package _global_
+model:
+  name: alexnet
+tuning:
+  lr: 3.0e-4  # no BN
+  finetune_lr: 3.0e-4
+  small_size: 64
+  sample_epochs: 2

@@ -1,0 +1,13 @@
+# @package _global_
+# From trained weights, at their own image size.
+data:
+  batch_size: 32
+optim:
+  lr: ${tuning.finetune_lr}
+  backbone_lr_scale: 0.1
+  weight_decay: 0.01
+trainer:
+  max_epochs: 12
+  gradient_clip_val: 1.0
+tuning:
+  aux_heads: false  # torchvision's were never trained
