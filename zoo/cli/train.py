@@ -194,7 +194,7 @@ def _image_task(
         preprocessing=source.preprocessing if source else None,
     )
     data.dtype = recipe.dtype
-    log.info("%s", data.describe())
+    log.info("Data: %s", data.describe())
     if resumed and list(data.classes) != resumed.classes:
         raise UserError("The data's classes are not those of this run. Check data.root.")
     options = {**options, "num_classes": len(data.classes)}
@@ -222,7 +222,7 @@ def _language_task(
         raise UserError("freeze= names a stage of an image model. Leave it out.")
     source = resumed or weights
     data = TextData(**config["data"], vocabulary=source.vocabulary if source else None)
-    log.info("%s", data.describe())
+    log.info("Data: %s", data.describe())
     options = {**options, "num_classes": len(data.vocabulary)}
     model, options = assemble(
         config["model"]["name"], weights, frozen_bn=config["frozen_bn"], **options

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -94,6 +95,19 @@ class Task(LightningModule):
         """Figures of the latest evaluation, for TensorBoard."""
         return {}
 
+    @cached_property
+    def epoch_batches(self) -> int:
+        return int(self.trainer.num_training_batches)
+
+    @cached_property
+    def epoch_steps(self) -> int:
+        return math.ceil(self.epoch_batches / self.recipe.accumulate)
+
+    @cached_property
+    def total_steps(self) -> int:
+        limits = (self.trainer.max_steps, (self.trainer.max_epochs or -1) * self.epoch_steps)
+        return min(limit for limit in limits if limit > 0)
+
     @property
     def finished(self) -> bool:
         return self.position.step >= self.total_steps
@@ -114,10 +128,6 @@ class Task(LightningModule):
         self._averager = Averager(self._changing(), self.recipe.average)
 
     def on_train_start(self) -> None:
-        self.epoch_batches = int(self.trainer.num_training_batches)
-        self.epoch_steps = math.ceil(self.epoch_batches / self.recipe.accumulate)
-        limits = (self.trainer.max_steps, (self.trainer.max_epochs or -1) * self.epoch_steps)
-        self.total_steps = min(limit for limit in limits if limit > 0)
         if self._resumed:
             self._restore(self._resumed)
             self._resumed = None
