@@ -20,7 +20,7 @@ def new_folder(parent: str | Path, name: str) -> Path:
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in count(1):
         folder = Path(parent, stem if attempt == 1 else f"{stem}-{attempt}")
-        if _create(folder):
+        if create(folder):
             break
     return folder
 
@@ -41,7 +41,7 @@ def check_unused(folder: Path) -> None:
 @contextmanager
 def occupy(folder: Path) -> Iterator[None]:
     """Keep other processes from training in `folder`. The lock ends with its process."""
-    _create(folder / "checkpoints")
+    create(folder / "checkpoints")
     try:
         lock = (folder / ".lock").open("w")
     except OSError as error:
@@ -67,7 +67,7 @@ def write_metrics(folder: Path, metrics: Mapping[str, float]) -> None:
         stream.write(f"{json.dumps(metrics, indent=2)}\n".encode())
 
 
-def _create(folder: Path) -> bool:
+def create(folder: Path) -> bool:
     """Create a folder, and tell whether it is new."""
     try:
         folder.mkdir(parents=True)
