@@ -1,0 +1,9 @@
+"""Small calls of every op, and the checks that they go through."""
+
+from zoo.ops.checks.harness import Case
+
+
+def all_cases() -> list[Case]:
+    from zoo.ops.checks import images, sequences
+
+    return [*images.CASES, *sequences.CASES]

@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from tests.ops.emulator import emulate
+from zoo.ops import build, kernels
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def kernel_mode(request):
+    """GPU tests may not fall back, and no test leaves its mode or its seed to the next."""
+    torch.manual_seed(0)
+    with kernels("cuda" if request.node.get_closest_marker("gpu") else "auto"):
+        yield
+
+
+@pytest.fixture
+def emulated():
+    """The CPU, running the CUDA sources."""
+    if torch.cuda.is_available():
+        pytest.skip("the GPU runs the kernels")
+    if build.find_nvcc() is None:
+        pytest.skip("needs the CUDA toolkit's headers")
+    with emulate() as device:
+        yield device
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel_device(request):
+    """A device on which the kernels run."""
+    if request.param == "cuda":
+        return torch.device("cuda")
+    return request.getfixturevalue("emulated")

@@ -1,0 +1,69 @@
+"""Runs the real CUDA sources on CPU tensors, so that a machine with no GPU tests their logic."""
+
+import ctypes
+import re
+import subprocess
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from filelock import FileLock
+
+from zoo.ops import backend, binding, build
+
+HERE = Path(__file__).parent
+# Few enough that small tensors take the kernels' grid-stride loops more than once.
+MULTIPROCESSORS = 2
+FLAGS = [
+    *("-x", "c++", "-std=c++17", "-O1", "-shared", "-fPIC", "-w", "-fno-strict-aliasing"),
+    # A misaligned vector access is fatal on a GPU.
+    *("-fsanitize=alignment", "-fno-sanitize-recover"),
+    # The checked longjmp refuses to switch stacks.
+    "-U_FORTIFY_SOURCE",
+]
+
+
+@cache
+def toolkit_headers():
+    # nvcc may be a wrapper, so its own location says nothing.
+    command = [build.find_nvcc(), "--dryrun", "-c", "any.cu"]
+    report = subprocess.run(command, capture_output=True, text=True).stderr
+    return re.findall(r'"(-I[^"]+)"', report)[:1]
+
+
+class Libraries(dict):
+    def __missing__(self, name):
+        key = build.digest(name, *FLAGS, (HERE / "cuda_runtime.h").read_text())
+        path = build.cache_folder() / "emulated" / f"{name}-{key}.so"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                command = ["g++", *FLAGS, "-include", HERE / "cuda_runtime.h", f"-I{HERE}"]
+                command += [*toolkit_headers(), build.SOURCES / f"{name}.cu"]
+                subprocess.run([*command, "-o", path.with_suffix(".part")], check=True)
+                path.with_suffix(".part").replace(path)
+        self[name] = ctypes.CDLL(str(path))
+        return self[name]
+
+
+LIBRARIES = Libraries()
+
+
+def launch(function, params, dtype, device):
+    context = binding._Context(None, binding.DTYPES.index(dtype), 0, MULTIPROCESSORS, 9)
+    return function(ctypes.byref(params), ctypes.byref(context))
+
+
+@contextmanager
+def emulate():
+    """Inside the block, CPU tensors take the kernels, under `kernels=cuda`."""
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(backend, "KERNEL_DEVICE", "cpu"))
+        stack.enter_context(patch.object(backend, "_build_problem", lambda: None))
+        stack.enter_context(patch.object(build, "libraries", lambda: LIBRARIES))
+        stack.enter_context(patch.object(binding, "_launch", launch))
+        stack.enter_context(patch.object(binding, "_properties", lambda _: (MULTIPROCESSORS, 9)))
+        stack.enter_context(backend.kernels("cuda"))
+        yield torch.device("cpu")

@@ -1,0 +1,192 @@
+// Stands in for CUDA's header, so that g++ can build the kernels and a CPU can run them.
+//
+// Blocks run one after another, in order. A block's threads are coroutines that switch at barriers
+// and warp exchanges. This finds wrong indexing and arithmetic; races need a GPU.
+#pragma once
+
+#include <driver_types.h>
+#include <math.h>
+#include <setjmp.h>
+#include <ucontext.h>
+#include <vector_functions.h>
+#include <vector_types.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+
+#undef __shared__
+#define __shared__ static
+#undef __launch_bounds__
+#define __launch_bounds__(...)
+#undef __grid_constant__
+#define __grid_constant__
+#undef __forceinline__
+#define __forceinline__ inline
+
+using std::max;
+using std::min;
+
+static uint3 threadIdx, blockIdx;
+static dim3 blockDim, gridDim;
+
+namespace emulator {
+
+constexpr int kMaxThreads = 1024, kStackBytes = 1 << 16;
+
+struct Barrier {
+  int members, arrived, round;
+};
+
+static jmp_buf scheduler, threads[kMaxThreads];
+static bool finished[kMaxThreads];
+static Barrier block_barrier, warp_barriers[kMaxThreads / 32];
+static uint64_t mailbox[kMaxThreads];
+static int current, created;
+static long progress;
+static std::function<void()> body;
+static cudaError_t error;
+
+static void yield() {
+  if (!_setjmp(threads[current])) _longjmp(scheduler, 1);
+}
+
+static void release_if_full(Barrier& barrier) {
+  ++progress;
+  if (barrier.arrived == barrier.members) barrier.arrived = 0, ++barrier.round;
+}
+
+static void wait(Barrier& barrier) {
+  const int round = barrier.round;
+  ++barrier.arrived;
+  release_if_full(barrier);
+  while (barrier.round == round) yield();
+}
+
+static void thread_main() {
+  for (;;) {
+    yield();
+    body();
+    finished[current] = true;
+    for (Barrier* barrier : {&block_barrier, &warp_barriers[current / 32]}) {
+      --barrier->members;
+      release_if_full(*barrier);
+    }
+  }
+}
+
+static void create_thread() {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {malloc(kStackBytes), 0, kStackBytes};
+  makecontext(&context, thread_main, 0);
+  current = created++;
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+static void resume(unsigned thread) {
+  current = thread;
+  threadIdx = {thread % blockDim.x, thread / blockDim.x % blockDim.y,
+               thread / (blockDim.x * blockDim.y)};
+  if (!_setjmp(scheduler)) _longjmp(threads[current], 1);
+}
+
+static void run_block(int size) {
+  while (created < size) create_thread();
+  std::fill(finished, finished + size, false);
+  block_barrier = {size};
+  for (int first = 0; first < size; first += 32) warp_barriers[first / 32] = {min(32, size - first)};
+  // The order alternates, so that a missing barrier has a chance to show in either direction.
+  static bool backwards;
+  backwards = !backwards;
+  while (block_barrier.members > 0) {
+    const long before = progress;
+    for (int i = 0; i < size; ++i) {
+      const int thread = backwards ? size - 1 - i : i;
+      if (!finished[thread]) resume(thread);
+    }
+    if (progress == before) fputs("The block's threads wait for each other.\n", stderr), abort();
+  }
+}
+
+template <typename T>
+T exchange(T value, int lane) {
+  memcpy(&mailbox[current], &value, sizeof(T));
+  wait(warp_barriers[current / 32]);
+  memcpy(&value, &mailbox[current / 32 * 32 + lane], sizeof(T));
+  wait(warp_barriers[current / 32]);
+  return value;
+}
+
+}  // namespace emulator
+
+template <typename... Params, typename... Args>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params...),
+                               const Args&... args) {
+  gridDim = config->gridDim;
+  blockDim = config->blockDim;
+  const int size = blockDim.x * blockDim.y * blockDim.z;
+  if (size < 1 || size > emulator::kMaxThreads || gridDim.y > 65535 || gridDim.z > 65535) {
+    return emulator::error = cudaErrorInvalidConfiguration;
+  }
+  emulator::body = [&] { kernel(args...); };
+  for (unsigned z = 0; z < gridDim.z; ++z) {
+    for (unsigned y = 0; y < gridDim.y; ++y) {
+      for (unsigned x = 0; x < gridDim.x; ++x) blockIdx = {x, y, z}, emulator::run_block(size);
+    }
+  }
+  return cudaSuccess;
+}
+
+static cudaError_t cudaGetLastError() {
+  const cudaError_t error = emulator::error;
+  emulator::error = cudaSuccess;
+  return error;
+}
+static const char* cudaGetErrorString(cudaError_t) { return "invalid configuration"; }
+static cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+static cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
+static cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t) {
+  return memset(to, value, bytes), cudaSuccess;
+}
+
+static void __syncthreads() { emulator::wait(emulator::block_barrier); }
+static void __syncwarp() { emulator::wait(emulator::warp_barriers[emulator::current / 32]); }
+static void __threadfence() {}
+
+template <typename T>
+T __shfl_sync(unsigned, T value, int source, int width = 32) {
+  return emulator::exchange(value, emulator::current % 32 / width * width + source % width);
+}
+template <typename T>
+T __shfl_xor_sync(unsigned, T value, int bits, int = 32) {
+  return emulator::exchange(value, emulator::current % 32 ^ bits);
+}
+template <typename T>
+T __shfl_up_sync(unsigned, T value, int by, int width = 32) {
+  const int lane = emulator::current % 32;
+  return emulator::exchange(value, lane % width >= by ? lane - by : lane);
+}
+template <typename T>
+T __shfl_down_sync(unsigned, T value, int by, int width = 32) {
+  const int lane = emulator::current % 32;
+  return emulator::exchange(value, lane % width + by < width ? lane + by : lane);
+}
+
+template <typename T>
+T atomicAdd(T* address, T value) {
+  return (*address += value) - value;
+}
+template <typename T>
+T __ldg(const T* address) {
+  return *address;
+}
+
+#define __expf expf
+#define __logf logf
+static float __fdividef(float a, float b) { return a / b; }
+static float __frcp_rn(float x) { return 1.f / x; }
+static float rsqrtf(float x) { return 1.f / sqrtf(x); }
