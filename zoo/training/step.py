@@ -56,8 +56,7 @@ class TrainStep:
         self._on_update: Callable[[], None] = self._update_from_sums
         self._graphed: list[Graphed] = []
         if recipe.cuda_graph and self._device.type == "cuda":
-            # torch hands out its streams in rotation. Those of high priority are not the loaders'.
-            stream = torch.cuda.Stream(self._device, priority=-1)
+            stream = torch.cuda.Stream(self._device)
             self._graphed = [Graphed(self._on_batch, stream), Graphed(self._on_update, stream)]
             self._on_batch, self._on_update = self._graphed
 
