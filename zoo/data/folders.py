@@ -46,10 +46,15 @@ class PictureFolder:
 
     def _scan(self, folder: Path, name: str) -> dict[str, FileSplit]:
         subfolders, loose = _contents(folder)
-        if self._table or len(subfolders) < 2 or loose:
-            table = self._table or self._find_table(folder, name)
-            if table and (subfolders or loose):
+        flat = len(subfolders) < 2 or (
+            loose and 2 * loose > sum(1 for _ in walk_pictures(str(folder)))
+        )
+        if (subfolders or loose) and (flat or (self._table and folder == self._root)):
+            if table := self._table or self._find_table(folder, name):
                 return read_label_table(table, folder, name, self._label_column)
+        elif tables := _tables(folder):
+            message = "The labels in %s are its folders' names. To use a table, set data.labels=%s"
+            log.warning(message, folder, tables[0])
         if not subfolders:
             found = "holds pictures but no labels" if loose else "holds no pictures"
             raise UserError(f"{folder} {found}. {_LAYOUTS}")

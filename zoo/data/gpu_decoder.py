@@ -2,7 +2,6 @@
 
 import io
 import threading
-import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -145,7 +144,6 @@ def can_decode(device: torch.device) -> bool:
     file = io.BytesIO()
     Image.new("RGB", (64, 64)).save(file, "JPEG")
     jpeg = torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
-    warnings.filterwarnings("ignore", "The image decoding and encoding", DeprecationWarning)
     with _busy:
         if device.type == "cuda":
             torch.cuda.synchronize(device)

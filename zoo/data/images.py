@@ -1,5 +1,6 @@
 """The data module of image classification."""
 
+import logging
 import os
 from dataclasses import fields, replace
 from pathlib import Path
@@ -20,6 +21,8 @@ from zoo.data.skipping import SkippedFiles
 from zoo.data.splits import ArraySplit, Split, hold_out
 from zoo.errors import UserError, unknown_name
 from zoo.weights.preprocessing import Preprocessing
+
+log = logging.getLogger(__name__)
 
 _SMALL = Preprocessing(size=32, resize=32)
 _CACHE_HEADROOM = 1.25
@@ -219,6 +222,14 @@ class ImageData(lightning.LightningDataModule):
             cache_bytes=self._reserve_cache(name, reader, count),
             skipped=self._skipped.setdefault(name, skipped),
         )
+        if training and not self._in_memory:
+            cache = self._loaders[name].cache_bytes
+            log.info(
+                "Input: %d workers, JPEGs decoded on the %s, %s",
+                workers,
+                "GPU" if reader.leave_jpegs else "CPU",
+                f"a cache of {cache / 1e9:.2f} GB" if cache else "no cache (see data.cache_gb)",
+            )
         return self._loaders[name]
 
     def _decodes_on(self, device: torch.device) -> bool:

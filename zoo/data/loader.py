@@ -28,6 +28,8 @@ class ImageLoader:
     for: Lightning makes the iterator before it sets the epoch.
     """
 
+    batch_sampler = None  # Lightning reads this of anything that has a `sampler`.
+
     def __init__(
         self,
         reader: Reader,

@@ -12,7 +12,12 @@ _CHOICES = {
     "crop": ("resized", "shift"),
     "decoder": ("auto", "gpu", "cpu"),
 }
-_WHOLE_NUMBERS = {"image_size": (1, 4096), "batch_size": (1, 1 << 20), "workers": (0, 1024)}
+_WHOLE_NUMBERS = {
+    "split_seed": (0, 1 << 32),
+    "image_size": (1, 4096),
+    "batch_size": (1, 1 << 20),
+    "workers": (0, 1024),
+}
 _NUMBERS = {
     "min_scale": (0.001, 1),
     "val_fraction": (0, 0.9),

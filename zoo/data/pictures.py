@@ -62,7 +62,7 @@ def open_picture(path: str) -> Iterator[tuple[Image.Image, BinaryIO]]:
 
 
 def decode(header: Image.Image, reduction: int = 1) -> Image.Image:
-    """Decode into an upright 8-bit RGB or grey picture, about `reduction` times smaller.
+    """Decode into an upright 8-bit RGB or grey picture, `reduction` (2ⁿ) times smaller.
 
     Transparent parts are shown over white. Colour profiles are ignored, as they were when the
     published weights were trained.
@@ -72,13 +72,11 @@ def decode(header: Image.Image, reduction: int = 1) -> Image.Image:
         header.draft(None, (width // reduction, header.height // reduction))
         reduction //= round(width / header.width)
     header.load()
-    turned = orientation(header) != 1
     picture = _eight_bit(header)
     if reduction > 1:
         picture = picture.reduce(reduction)
-    if turned:
-        picture = _turn(picture, orientation(header))
-    return picture
+    value = orientation(header)
+    return picture if value == 1 else _turn(picture, value)
 
 
 def orientation(header: Image.Image) -> int:

@@ -26,6 +26,15 @@ def _contrast(images: Tensor, amount: Tensor) -> Tensor:
     return _blend(images, vision.rgb_to_grayscale(images).mean((1, 2, 3), keepdim=True), amount)
 
 
+def _sharpness(images: Tensor, amount: Tensor) -> Tensor:
+    # torchvision's own uploads its filter on each call, which waits for the step.
+    blurred = images.clone()
+    if min(images.shape[2:]) > 2:
+        inner = blurred[..., 1:-1, 1:-1]
+        inner.mul_(4 / 13).add_(F.avg_pool2d(images, 3, stride=1), alpha=9 / 13)
+    return _blend(images, blurred, amount)
+
+
 def _posterize(images: Tensor, amount: Tensor) -> Tensor:
     levels = 2 ** (8 - (6 * amount.abs()).round())
     return torch.minimum((images * levels).floor(), levels - 1) / levels
@@ -36,7 +45,7 @@ COLOUR_CHANGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "brightness": lambda images, amount: _blend(images, 0.0, amount),
     "colour": lambda images, amount: _blend(images, vision.rgb_to_grayscale(images), amount),
     "contrast": _contrast,
-    "sharpness": lambda images, amount: _blend(images, vision.adjust_sharpness(images, 0), amount),
+    "sharpness": _sharpness,
     "posterize": _posterize,
     "solarize": lambda images, amount: torch.where(images >= 1 - amount.abs(), 1 - images, images),
     "autocontrast": lambda images, _: vision.autocontrast(images),

@@ -44,7 +44,7 @@ class _Picture(NamedTuple):
 class Reader:
     """Reads pictures either whole, to be cropped at random, or as `view` evaluates them.
 
-    A whole picture is reduced by the largest integer factor that keeps `detail` pixels on its
+    A whole picture is reduced by the largest power of two that keeps `detail` pixels on its
     short side. With `stand_in`, the next readable sample takes the place of an unreadable one, so
     that every training batch has the same shape.
     """
@@ -115,7 +115,7 @@ class Reader:
         return _Picture(interleaved_row(shape, sample), picture.tobytes())
 
     def _reduction(self, header: Image.Image) -> int:
-        return max(min(header.size) // self.detail, 1)
+        return 1 << max(min(header.size) // self.detail, 1).bit_length() - 1
 
 
 def _plain_jpeg(header: Image.Image, file: BinaryIO) -> bytes | None:

@@ -6,6 +6,7 @@ import io
 import logging
 import os
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import islice, takewhile
@@ -51,13 +52,12 @@ def read_label_table(
     files = _FileIndex(folder, table.parent)
     delimiter, file_column = _find_file_column(text, files, table)
     header, first_line = _find_header(_rows(text, delimiter, table), file_column, files)
-    split_column = next((i for i, name in enumerate(header) if _key(name) in _SPLIT_HEADINGS), None)
-    preview = islice(_rows(text, delimiter, table, first_line), _PREVIEW_ROWS)
-    filled = {i for _, row in preview for i, cell in enumerate(row) if cell}
+    preview = [row for _, row in islice(_rows(text, delimiter, table, first_line), _PREVIEW_ROWS)]
+    split_column = _find_split_column(header, preview)
+    filled = {i for row in preview for i, cell in enumerate(row) if cell}
     column = _find_label_column(header, filled - {file_column, split_column}, label_column, table)
 
     labelled: dict[str, tuple[str, str]] = {}
-    spellings: dict[str, str] = {}
     absent = []
     for line, row in _rows(text, delimiter, table, first_line):
         cell, label = _cell(row, file_column), _label(_cell(row, column))
@@ -67,13 +67,17 @@ def read_label_table(
             if not files.is_elsewhere(cell):
                 absent.append((line, cell))
             continue
+        if "\n" in label:
+            raise UserError(f"{table}, line {line}: the label spans lines. Check its quotes.")
+        if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", label):
+            raise UserError(f"{table}, line {line}: the label is {label}. Mend its formula.")
         part = split if split_column is None else split_named(_cell(row, split_column))
         if part is None:
             raise UserError(
                 f"{table}, line {line}: the split is '{_cell(row, split_column)}'."
                 " Write train, val or test."
             )
-        entry = part, spellings.setdefault(fold(label), label)
+        entry = part, label
         if labelled.setdefault(path, entry) != entry:
             raise UserError(
                 f"{table}, line {line}: {cell} is listed before with another label or split."
@@ -88,6 +92,10 @@ def read_label_table(
     if unlabelled := [path for path in files.paths if path not in labelled]:
         message = "Left out %d pictures in %s that have no label in %s, first %s."
         log.warning(message, len(unlabelled), folder, table.name, unlabelled[0])
+    spellings: dict[str, str] = {}
+    for label in sorted({label for _, label in labelled.values()}):
+        if (other := spellings.setdefault(fold(label), label)) != label:
+            log.warning("%s has both '%s' and '%s'. They are two classes.", table, other, label)
 
     parts: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for path in files.paths:
@@ -174,13 +182,15 @@ def _read_text(table: Path) -> str:
 def _rows(text: str, delimiter: str, table: Path, first_line: int = 1) -> Iterator[Row]:
     """The rows that hold anything, with their line numbers."""
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    line = 1
     try:
         for row in reader:
             cells = [cell.strip().strip("\ufeff\u200b\x1a") for cell in row]
-            if reader.line_num >= first_line and any(cells):
-                yield reader.line_num, cells
+            if line >= first_line and any(cells):
+                yield line, cells
+            line = reader.line_num + 1
     except csv.Error as error:
-        raise UserError(f"{table}, line {reader.line_num}: {error}. Check its quotes.") from error
+        raise UserError(f"{table}, line {line}: {error}. Check its quotes.") from error
 
 
 def _find_file_column(text: str, files: _FileIndex, table: Path) -> tuple[str, int]:
@@ -217,6 +227,13 @@ def _find_header(rows: Iterator[Row], column: int, files: _FileIndex) -> tuple[l
     return header, 1
 
 
+def _find_split_column(header: list[str], rows: list[list[str]]) -> int | None:
+    for i, name in enumerate(header):
+        if _key(name) in _SPLIT_HEADINGS and any(split_named(_cell(row, i)) for row in rows):
+            return i
+    return None
+
+
 def _find_label_column(
     header: list[str], candidates: set[int], wanted: str | None, table: Path
 ) -> int:
@@ -251,4 +268,4 @@ def _label(cell: str) -> str:
     if re.fullmatch(rf"({SYNSET.pattern}( \d+){{4}} ?)+", cell):
         return cell.split()[0]
     # A column of whole numbers with a gap in it comes back from pandas as 3.0.
-    return cell[:-2] if re.fullmatch(r"\d+\.0", cell) else cell
+    return cell[:-2] if re.fullmatch(r"\d+\.0", cell) else unicodedata.normalize("NFC", cell)
