@@ -1,0 +1,66 @@
+"""pad_weight, token_loss and the hashed masks, beyond the checks that every op goes through."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from zoo.ops import kernels, pad_weight, token_loss
+from zoo.ops.checks.harness import check_values
+from zoo.ops.checks.sequences import pad_weight_case, token_loss_case
+from zoo.ops.hashed_mask import keep_mask
+
+
+def test_masks_are_unbiased_and_independent():
+    mask, other = (keep_mask(torch.tensor([s]), 500, 500, 0.3).float() for s in (7, 90_001))
+    assert mask.mean().item() == pytest.approx(0.7, abs=0.004)
+    for a, b in [(mask[1:], mask[:-1]), (mask[:, 1:], mask[:, :-1]), (mask, mask.T), (mask, other)]:
+        assert (a * b).mean().item() == pytest.approx(0.49, abs=0.006)
+    assert keep_mask(torch.tensor([1]), 9, 9, 0.0).all()
+    assert not keep_mask(torch.tensor([1]), 9, 9, 1.0).any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [30, 31])
+def test_pad_weight_casts_fp32_weights(kernel_device, dtype, width):
+    weight = torch.randn(3, 5, width, device=kernel_device, requires_grad=True)
+    seed = torch.tensor([5], device=kernel_device)
+    upstream = torch.randn(3, 8, 32, device=kernel_device).to(dtype)
+    actual = pad_weight(weight, 8, 32, dtype, 0.25, seed)
+    with kernels("reference"):
+        expected = pad_weight(weight, 8, 32, dtype, 0.25, seed)
+    assert torch.equal(actual, expected)
+    assert not actual[:, 5:].any() and not actual[..., width:].any()
+    assert torch.equal(*(torch.autograd.grad(y, weight, upstream)[0] for y in (actual, expected)))
+
+
+def test_pad_weight_copies_nothing_it_need_not():
+    weight = torch.randn(2, 8, 8)
+    assert pad_weight(weight, 8, 8, torch.float32, 0.5) is weight
+    with pytest.raises(ValueError, match="Cannot pad"):
+        pad_weight(weight, 8, 7)
+
+
+def test_token_loss_on_extreme_logits(kernel_device):
+    rows = [[6e4, -6e4, 0], [-torch.inf, 1, 2], [torch.nan, 0, 0], [1, 2, 3]]
+    logits = torch.tensor(rows, dtype=torch.float16, device=kernel_device)
+    targets = torch.tensor([1, 1, 1, -1], device=kernel_device)
+    expected = F.cross_entropy(logits.float(), targets, ignore_index=-1, reduction="none")
+    torch.testing.assert_close(token_loss(logits, targets), expected, equal_nan=True)
+
+
+def test_token_loss_never_follows_a_wild_target(kernel_device):
+    logits = torch.zeros(3, 8, device=kernel_device)
+    targets = torch.tensor([5, 2**40, -7], device=kernel_device)
+    assert token_loss(logits, targets, classes=5).isnan().all()
+    with pytest.raises(ValueError, match="int64 targets"):
+        token_loss(logits, targets[:2])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [pad_weight_case((3, 1550, 1550), 1600, 1600, 0.1), token_loss_case(1400, 10_048, 10_000)],
+    ids=str,
+)
+def test_at_the_recipes_size(case):
+    check_values(case, torch.device("cuda"), torch.bfloat16, "contiguous")

@@ -1,0 +1,53 @@
+"""Continue a prompt with a language model.
+
+    zoo generate ckpt=runs/lm prompt="Once"
+
+ckpt=PATH              a run folder or checkpoint
+model=qrnn weights=W   in place of ckpt; awd-lstm-lm's weights also need their corpus in data.root
+prompt=TEXT            without it, the text starts on a new line
+length=200             tokens to add: characters or words, as the model was trained
+temperature=1.0        lower is more predictable, and 0 always takes the likeliest token
+top_k=N                draw from the N likeliest tokens only
+seed=0                 the same seed gives the same text
+precision=auto, kernels=auto, trainer.accelerator=auto
+"""
+
+import logging
+import math
+
+from zoo.cli.trained import compose_with_options, load_trained, positive
+from zoo.data.text_corpus import recover_vocabulary
+from zoo.errors import UserError
+from zoo.models.qrnn import QRNNLanguageModel
+from zoo.ops.backend import describe_kernels, kernels
+from zoo.tasks.sampling import continue_text
+from zoo.training.precision import autocast, pick_device, pick_dtype
+
+log = logging.getLogger(__name__)
+
+_NAMED_UNKNOWNS = 5
+
+
+def main(args: list[str]) -> None:
+    config = compose_with_options("generate", args)
+    length = positive(config, "length")
+    top_k = None if config["top_k"] is None else positive(config, "top_k")
+    prompt, temperature, seed = config["prompt"] or "", config["temperature"], config["seed"]
+    if not isinstance(temperature, int | float) or not 0 <= temperature < math.inf:
+        raise UserError(f"temperature must be a number from 0 up, not '{temperature}'.")
+    if not isinstance(seed, int) or not 0 <= seed < 2**64:
+        raise UserError(f"seed must be a whole number from 0 up, below 2^64, not '{seed}'.")
+    device = pick_device(config["trainer"]["accelerator"])
+    dtype = pick_dtype(config["precision"], device)
+    model, weights = load_trained(config)
+    if not isinstance(model, QRNNLanguageModel):
+        raise UserError(f"{weights.model} is an image model. Use `zoo predict`.")
+    size = model.encoder.num_embeddings
+    vocabulary = recover_vocabulary(weights.vocabulary, config["data"]["root"], size)
+    if unknown := [t for t in dict.fromkeys(vocabulary.split(prompt)) if t not in vocabulary]:
+        log.warning("The model has never seen %s.", ", ".join(map(repr, unknown[:_NAMED_UNKNOWNS])))
+
+    with kernels(config["kernels"]), autocast(device, dtype):
+        log.info("%s", describe_kernels(device))
+        options = {"temperature": temperature, "top_k": top_k, "seed": seed}
+        print(continue_text(model.to(device), vocabulary, prompt, length, **options))

@@ -1,0 +1,44 @@
+"""A linear layer run on widths that keep cuBLAS on its fast paths."""
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from zoo.ops.backend import compute_dtype, use_kernels
+from zoo.ops.hashed_mask import draw_seed
+from zoo.ops.pad_weight import pad_weight
+
+# Tensor cores need rows of a multiple of 16 bytes. Wide rows are rounded up to whole 128-byte
+# lines, which is the step that the matrix kernels take along them anyway.
+_NARROW_STEP, _WIDE_STEP, _WIDE = 8, 64, 1024
+
+
+def project(x: Tensor, linear: nn.Linear, groups: int = 1, weight_dropout: float = 0.0) -> Tensor:
+    """Apply `linear`, whose outputs form `groups` equal blocks.
+
+    On the kernel path every block of the result is padded with zeros to an aligned width, and
+    `x` may come with such padding already. The parameters keep their shapes.
+    """
+    rows, columns = linear.out_features // groups, linear.in_features
+    dtype = linear.weight.dtype
+    if use_kernels(x):
+        rows, columns = _aligned(rows), _aligned(columns)
+        dtype = compute_dtype(linear.weight)
+    seed = draw_seed(x.device) if weight_dropout else None
+    weight = linear.weight.unflatten(0, (groups, -1))
+    weight = pad_weight(weight, rows, columns, dtype, weight_dropout, seed).flatten(0, 1)
+    bias = None
+    if linear.bias is not None:
+        bias = pad_weight(linear.bias.view(1, groups, -1), groups, rows, dtype).flatten()
+    return F.linear(fit_width(x, columns), weight, bias)
+
+
+def fit_width(x: Tensor, width: int) -> Tensor:
+    """Add or remove zero padding at the end of the last dimension."""
+    missing = width - x.shape[-1]
+    if missing == 0:
+        return x
+    return F.pad(x, (0, missing)) if missing > 0 else x[..., :width]
+
+
+def _aligned(width: int) -> int:
+    return width + -width % (_WIDE_STEP if width > _WIDE else _NARROW_STEP)

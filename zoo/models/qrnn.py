@@ -1,0 +1,165 @@
+"""The QRNN language model of "Regularizing and Optimizing LSTM Language Models" (Merity et al.)."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple, cast
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from zoo.errors import UserError
+from zoo.layers.projection import fit_width, project
+from zoo.layers.qrnn import QRNNLayer, check_rates
+from zoo.ops.scan import widen
+from zoo.ops.token_loss import token_loss
+
+
+class Scored(NamedTuple):
+    """A batch's (T, B) cross-entropies, its activation penalties, and the state after it."""
+
+    losses: Tensor
+    penalty: Tensor
+    state: list[Tensor]
+
+
+class QRNNLanguageModel(nn.Module):
+    """Embedding, QRNN layers and a decoder. The defaults are the Penn Treebank recipe.
+
+    The state is explicit and flat: each layer's (B, H) cell, then the first layer's last
+    `window - 1` inputs if it has a window. It comes back detached, ready for the next batch.
+
+    Args:
+        num_classes: The size of the vocabulary.
+        window: The first layer's. The others see one step.
+        tied: Share the embedding with the decoder, which makes the last layer as wide as it.
+        word_dropout: Drops whole rows of the embedding.
+        input_dropout, hidden_dropout, output_dropout: Each has one mask for all steps.
+        activation_penalty: The weight on the mean square of the dropped output.
+        slowness_penalty: The weight on the mean square of the output's change per step.
+    """
+
+    def __init__(
+        self,
+        num_classes: int = 10_000,
+        *,
+        embedding_size: int = 400,
+        hidden_size: int = 1550,
+        num_layers: int = 4,
+        window: int = 2,
+        pooling: str = "fo",
+        tied: bool = True,
+        zoneout: float = 0.0,
+        word_dropout: float = 0.1,
+        input_dropout: float = 0.4,
+        hidden_dropout: float = 0.3,
+        output_dropout: float = 0.4,
+        weight_dropout: float = 0.1,
+        activation_penalty: float = 2.0,
+        slowness_penalty: float = 1.0,
+    ) -> None:
+        super().__init__()
+        sizes = (num_classes, embedding_size, hidden_size, num_layers, window)
+        if not all(isinstance(size, int) and size > 0 for size in sizes):
+            raise UserError(
+                "num_classes, embedding_size, hidden_size, num_layers and window must be whole "
+                f"numbers above 0, got {sizes}."
+            )
+        check_rates(
+            word_dropout=word_dropout,
+            input_dropout=input_dropout,
+            hidden_dropout=hidden_dropout,
+            output_dropout=output_dropout,
+        )
+        self.word_dropout = word_dropout
+        self.input_dropout = input_dropout
+        self.hidden_dropouts = [hidden_dropout] * (num_layers - 1) + [0.0]
+        self.output_dropout = output_dropout
+        self.activation_penalty = activation_penalty
+        self.slowness_penalty = slowness_penalty
+
+        widths = [embedding_size] + [hidden_size] * num_layers
+        if tied:
+            widths[-1] = embedding_size
+        self.encoder = nn.Embedding(num_classes, embedding_size)
+        self.rnns = nn.ModuleList(
+            QRNNLayer(
+                width_in,
+                width_out,
+                window=1 if depth else window,
+                pooling=pooling,
+                zoneout=zoneout,
+                weight_dropout=weight_dropout,
+            )
+            for depth, (width_in, width_out) in enumerate(pairwise(widths))
+        )
+        self.decoder = nn.Linear(widths[-1], num_classes)
+        if tied:
+            self.decoder.weight = self.encoder.weight
+        nn.init.uniform_(self.encoder.weight, -0.1, 0.1)
+        nn.init.uniform_(self.decoder.weight, -0.1, 0.1)
+        nn.init.zeros_(self.decoder.bias)
+
+    def initial_state(self, batch: int) -> list[Tensor]:
+        """The state at the start of a text: zeros, in fp32."""
+        layers = cast(Sequence[QRNNLayer], self.rnns)
+        shapes: list[tuple[int, ...]] = [(batch, layer.hidden_size) for layer in layers]
+        if layers[0].window > 1:
+            shapes.append((layers[0].window - 1, batch, layers[0].input_size))
+        return [widen(self.decoder.bias.new_zeros(shape)) for shape in shapes]
+
+    def forward(
+        self, tokens: Tensor, state: Sequence[Tensor] | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return the (T, B, vocabulary) logits that follow the (T, B) `tokens`, and the state."""
+        output, state = self._encode(tokens, state)
+        logits = project(self._drop(output, self.output_dropout), self.decoder)
+        return fit_width(logits, self.decoder.out_features), state
+
+    def score(
+        self, tokens: Tensor, targets: Tensor, state: Sequence[Tensor] | None = None
+    ) -> Scored:
+        """Score `targets`, the tokens that follow `tokens`. A target of -1 has no loss.
+
+        The training loss is `losses.mean() + penalty`. The penalty is zero in evaluation.
+        """
+        output, state = self._encode(tokens, state)
+        output = widen(output)
+        dropped = self._drop(output, self.output_dropout)
+        logits = project(dropped.to(self.decoder.bias.dtype), self.decoder).flatten(0, 1)
+        losses = token_loss(logits, targets.flatten(), self.decoder.out_features)
+        penalty = output.new_zeros(())
+        if self.training and self.activation_penalty:
+            penalty = penalty.add(_mean_square(dropped), alpha=self.activation_penalty)
+        if self.training and self.slowness_penalty and len(output) > 1:
+            penalty = penalty.add(F.mse_loss(output[1:], output[:-1]), alpha=self.slowness_penalty)
+        return Scored(losses.view(targets.shape), penalty, state)
+
+    def _encode(
+        self, tokens: Tensor, state: Sequence[Tensor] | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        if tokens.dim() != 2:
+            raise ValueError(f"Tokens must have shape (steps, batch), got {tuple(tokens.shape)}.")
+        if state is None:
+            state = self.initial_state(tokens.shape[1])
+        x = self._drop(self.encoder(tokens), self.input_dropout)
+        if self.training and self.word_dropout:
+            x = x * F.dropout(x.new_ones(self.encoder.num_embeddings, 1), self.word_dropout)[tokens]
+
+        layers = cast(Sequence[QRNNLayer], self.rnns)
+        cells, pasts = [], []
+        for depth, layer in enumerate(layers):
+            past = state[len(layers)] if layer.window > 1 else None
+            x, cell, past = layer.advance(x, state[depth], past, None, self.hidden_dropouts[depth])
+            cells.append(cell.detach())
+            if past is not None:
+                pasts.append(widen(past.detach()))
+        return fit_width(x, self.decoder.in_features), cells + pasts
+
+    def _drop(self, x: Tensor, rate: float) -> Tensor:
+        """Dropout with one mask for all the steps of a sequence."""
+        return x * F.dropout(x.new_ones(x.shape[1:]), rate) if self.training and rate else x
+
+
+def _mean_square(x: Tensor) -> Tensor:
+    # One kernel in backward, where `square().mean()` takes four.
+    return F.mse_loss(x, x.new_zeros(()).expand_as(x))

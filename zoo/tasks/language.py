@@ -1,0 +1,110 @@
+"""Language modelling by truncated backpropagation through time."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zoo.data.text_corpus import read_corpus, recover_vocabulary
+from zoo.data.text_streams import EvaluationStream
+from zoo.data.text_vocabulary import Vocabulary
+from zoo.models.qrnn import QRNNLanguageModel
+from zoo.tasks.base import Task
+from zoo.tasks.sampling import continue_text
+from zoo.training.precision import autocast
+from zoo.training.recipe import Recipe
+
+_SAMPLE_TOKENS = {"chars": 120, "words": 40}
+
+
+class LanguageTask(Task):
+    """Trains on batches that continue each other, and carries the model's state between them."""
+
+    model: QRNNLanguageModel
+    unit = "tokens"
+    monitor = "val/perplexity"
+    higher_is_better = False
+
+    def __init__(
+        self, model: nn.Module, recipe: Recipe, vocabulary: Vocabulary, batch_size: int
+    ) -> None:
+        super().__init__(model, recipe)
+        self._vocabulary = vocabulary
+        self._batch_size = batch_size
+        self._carried: list[Tensor] = []
+        self._evaluation_state: list[Tensor] | None = None
+        self._sample = ""
+
+    def begin(self) -> None:
+        self._carried = self.model.initial_state(self._batch_size)
+
+    def carried(self) -> list[Tensor]:
+        return self._carried
+
+    def loss(self, *batch: Tensor) -> tuple[Tensor, Mapping[str, Tensor]]:
+        tokens, targets = batch
+        # Backward needs the old state after it has been overwritten.
+        state = [torch.empty_like(tensor) for tensor in self._carried]
+        torch._foreach_copy_(state, self._carried)
+        scored = self.model.score(tokens, targets, state)
+        torch._foreach_copy_(self._carried, scored.state)
+        loss = scored.losses.mean()
+        return loss + scored.penalty, {"loss": loss, "penalty": scored.penalty}
+
+    def score(self, *batch: Tensor) -> Mapping[str, Tensor | float]:
+        tokens, targets = batch
+        losses, _, self._evaluation_state = self.model.score(
+            tokens, targets, self._evaluation_state
+        )
+        return {"loss": losses.sum(dtype=torch.float64), "count": losses.numel()}
+
+    def summarise(self, sums: Mapping[str, Tensor]) -> dict[str, float]:
+        return {"perplexity": (sums["loss"] / sums["count"]).exp().item()}
+
+    def describe(self) -> dict[str, Any]:
+        return {"vocabulary": self._vocabulary.to_dict()}
+
+    def texts(self) -> dict[str, str]:
+        return {"val/sample": self._sample}
+
+    def on_validation_epoch_start(self) -> None:
+        self._evaluation_state = None
+
+    def on_test_epoch_start(self) -> None:
+        self._evaluation_state = None
+
+    def on_validation_epoch_end(self) -> None:
+        # First, while the averaged weights are still in the model.
+        if self.ranks.rank == 0:
+            with autocast(self.device, self.recipe.dtype):
+                length = _SAMPLE_TOKENS[self._vocabulary.unit]
+                self._sample = continue_text(self.model, self._vocabulary, "", length)
+        super().on_validation_epoch_end()
+
+
+@torch.no_grad()
+def evaluate(
+    model: nn.Module,
+    saved_vocabulary: Mapping[str, Any] | None,
+    root: str | Path | None,
+    split: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    whole: bool = False,
+    encoding: str | None = None,
+) -> dict[str, float]:
+    """The loss and perplexity over every token of a split, read as one unbroken text."""
+    assert isinstance(model, QRNNLanguageModel)
+    known = recover_vocabulary(saved_vocabulary, root, model.encoder.num_embeddings)
+    corpus = read_corpus(root, known.unit, vocabulary=known, encoding=encoding, whole=whole)
+    task = LanguageTask(model.to(device).eval(), Recipe(dtype=dtype), known, batch_size=1)
+    sums = {name: torch.zeros((), dtype=torch.float64, device=device) for name in ("loss", "count")}
+    for batch in EvaluationStream(corpus.split(split), known, device):
+        with autocast(device, dtype):
+            for name, value in task.score(*batch).items():
+                sums[name] += value
+    count = int(sums["count"])
+    metrics = {"loss": float(sums["loss"]) / count, "count": count, **task.summarise(sums)}
+    return {f"{split}/{name}": value for name, value in metrics.items()}
