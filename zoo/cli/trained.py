@@ -36,9 +36,22 @@ def load_trained(config: Config) -> tuple[nn.Module, Weights]:
     weights = read_weights(config["model"], spec, config["options"])
     if config["options"].get("num_classes") not in (None, weights.options.get("num_classes")):
         raise UserError("Another model.num_classes would mean an untrained head. Leave it out.")
-    frozen_bn = bool(config["frozen_bn"] or weights.frozen_bn)
+    frozen_bn = bool(config.get("frozen_bn") or weights.frozen_bn)
     model, options = assemble(weights.model, weights, frozen_bn=frozen_bn, **config["options"])
     weights = replace(weights, options=options, frozen_bn=frozen_bn)
     if isinstance(model, ImageModel) and weights.preprocessing is None:
         weights = replace(weights, preprocessing=Preprocessing())
     return model.eval(), weights
+
+
+def run_folder(weights: Weights) -> Path | None:
+    """The run whose `best.ckpt` the weights came from, if they did."""
+    source = Path(weights.source)
+    return source.parents[1] if source.parts[-2:] == ("checkpoints", "best.ckpt") else None
+
+
+def positive(config: Config, key: str) -> int:
+    """The value of a key that takes a whole number above 0."""
+    if type(config[key]) is not int or config[key] < 1:
+        raise UserError(f"{key}={config[key]} must be a whole number above 0.")
+    return config[key]

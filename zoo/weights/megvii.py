@@ -5,12 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from zoo.models.shufflenet import STAGE_WIDTH
 from zoo.weights.preprocessing import Preprocessing
 
 # BGR in 0–255, resized as OpenCV does it.
 PREPROCESSING = Preprocessing(antialias=False, mean=(0.0,) * 3, std=(1 / 255,) * 3, bgr=True)
-
-_FIRST_STAGE_CHANNELS = {1: 144, 2: 200, 3: 240, 4: 272, 8: 384}  # by groups, at width 1.0
 
 
 def implied_options(state: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -20,6 +19,6 @@ def implied_options(state: Mapping[str, Tensor]) -> dict[str, Any]:
         return {}
     channels, inputs_per_group = weight.shape[:2]
     groups = channels // 4 // inputs_per_group
-    if groups not in _FIRST_STAGE_CHANNELS:
+    if groups not in STAGE_WIDTH:
         return {}
-    return {"groups": groups, "width": channels / _FIRST_STAGE_CHANNELS[groups]}
+    return {"groups": groups, "width": channels / STAGE_WIDTH[groups]}

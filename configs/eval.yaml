@@ -1,0 +1,29 @@
+ckpt: null              # a run folder or a checkpoint
+model: null             # with weights, in place of ckpt
+weights: null           # pretrained, hf:owner/name or a file
+frozen_bn: false
+
+split: val              # val or test
+whole: null             # score an undivided folder or file whole; by default, unless it was trained on
+out: null               # by default runs/eval-<model>-<date>-<time>
+precision: auto
+kernels: ${oc.env:ZOO_KERNELS,auto}
+
+# null takes the value of the training run, or else the default of data/images.yaml or data/text.yaml.
+data:
+  root: null
+  dataset: null
+  labels: null
+  label_column: null
+  encoding: null
+  image_size: null
+  batch_size: null
+  workers: null
+  strict: null
+  max_skipped: null
+
+trainer:
+  accelerator: auto
+  devices: null
+  num_nodes: null
+  strategy: auto

@@ -1,0 +1,168 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+import zoo
+from tests.cli.trained_runs import CLASSES, make_picture_run, make_text_run, paint
+from tests.weights.fakes import torchvision_model, write_timm_folder
+from zoo.cli import main
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return make_picture_run(tmp_path_factory.mktemp("é [1]"))
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def evaluate(*args):
+    assert main(["eval", "trainer.accelerator=cpu", "out=result", *args]) == 0
+    return json.loads(Path("result/metrics.json").read_text())
+
+
+def per_class():
+    with open("result/per_class.csv", encoding="utf-8", newline="") as file:
+        return {row["class"]: row for row in csv.DictReader(file)}
+
+
+def expected_loss(run):
+    paths = sorted((run.data / "val").glob("*/*.png"))
+    labels = torch.tensor([CLASSES.index(path.parent.name) for path in paths])
+    return float(F.cross_entropy(run.logits(paths), labels))
+
+
+def test_a_checkpoint_alone_is_scored_with_its_own_preprocessing(run, capsys):
+    metrics = evaluate(f"ckpt={run.folder}", "data.batch_size=5")
+    assert (metrics["val/count"], metrics["val/top1"]) == (18, pytest.approx(17 / 18))
+    assert metrics["val/loss"] == pytest.approx(expected_loss(run), rel=1e-3)
+    assert metrics["val/images_per_s"] > 0
+    assert "94.44% (17 of 18)" in capsys.readouterr().out
+
+    rows = per_class()
+    assert (rows["blue"]["correct"], rows["blue"]["most_confused_with"]) == ("2", "red")
+    assert float(rows["red"]["precision"]) == 0.75
+    assert "'=SUM(A1)" in rows
+    assert Image.open("result/confusion.png").width > 300
+
+
+def test_other_data_matches_by_name_and_leaves_the_runs_figures(run):
+    for index in range(2):
+        paint(Path(f"other/red/{index}.png"), CLASSES.index("red"))
+        paint(Path(f"other/Green/{index}.png"), CLASSES.index("green"))
+    Path("other/red/empty.jpg").touch()
+    before = (run.folder / "metrics.json").read_text()
+    args = ["trainer.accelerator=cpu", f"ckpt={run.folder}", "data.root=other", "split=test"]
+    assert main(["eval", *args]) == 0
+    (file,) = Path("runs").glob("eval-shufflenet_v2-*/metrics.json")
+    metrics = json.loads(file.read_text())
+    assert (metrics["test/count"], metrics["test/top1"]) == (4, 1)
+    assert (run.folder / "metrics.json").read_text() == before
+
+
+def test_the_runs_own_test_figures_join_its_metrics(run):
+    shutil.copytree(run.folder, "run")
+    metrics = evaluate("ckpt=run", "split=test", f"data.root={run.data}/")
+    assert metrics["test/count"] == 6
+    assert json.loads(Path("run/metrics.json").read_text()) == {"val/loss": 123.0, **metrics}
+
+
+def test_an_undivided_folder_is_whole_unless_the_run_split_it(run):
+    args = [f"ckpt={run.folder}", f"data.root={run.data / 'val'}"]
+    assert evaluate(*args)["val/count"] == 18
+    assert evaluate(*args, "whole=false")["val/count"] == 6
+
+
+def test_a_flat_folder_with_a_label_table(run):
+    for name in ("red", "blue"):
+        paint(Path(f"flat/{name}.png"), CLASSES.index(name))
+    Path("flat/labels.csv").write_text(
+        "file;label\r\nred.png;red\r\nblue.png;grey\r\n", "utf-8-sig"
+    )
+    assert evaluate(f"ckpt={run.folder}", "data.root=flat")["val/top1"] == 0.5
+
+
+def test_some_synset_folders_map_to_their_own_indices(tmp_path, capsys):
+    state = torchvision_model("resnet18").state_dict()
+    state["fc.weight"].zero_()
+    state["fc.bias"][999] = 10
+    write_timm_folder(tmp_path / "timm", state)
+    paint(Path("val/n01443537/a.png"), 0)
+    paint(Path("val/n15075141/b.png"), 0)
+    assert evaluate("model=resnet18", "weights=timm", "data.root=val")["val/top1"] == 0.5
+    assert {name: (row["index"], row["correct"]) for name, row in per_class().items()} == {
+        "goldfish": ("1", "0"),
+        "toilet tissue": ("999", "1"),
+    }
+    assert "top-1 71.49%" in capsys.readouterr().out
+
+
+def test_another_image_size_is_never_silent(run, caplog):
+    evaluate(f"ckpt={run.folder}", "data.image_size=48")
+    assert "expect 32 px, not 48" in caplog.text
+
+
+def test_a_language_checkpoint_gives_its_perplexity(tmp_path):
+    folder = make_text_run(tmp_path)
+    metrics = evaluate(f"ckpt={folder}")
+    assert metrics["val/count"] == 100
+    assert metrics["val/perplexity"] == pytest.approx(
+        zoo.load(folder).decoder.out_features, rel=0.1
+    )
+    Path("other.txt").write_text("a fox\n" * 10)
+    assert evaluate(f"ckpt={folder}", "data.root=other.txt")["val/count"] == 60
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["model=resnet18", "data.root=."], "No weights were given"),
+        (["ckpt={run}", "weights=pretrained"], "not both"),
+        (["ckpt=nowhere"], "no file or folder at nowhere"),
+        (["ckpt={run}", "model=resnet18"], "Use model=shufflenet_v2"),
+        (["ckpt={run}", "model.num_classes=3"], "untrained head"),
+        (["ckpt={run}", "split=tset"], "Did you mean test"),
+        (["ckpt={run}", "out={run}"], "holds a training run"),
+        (["ckpt={run}", "data.root=new"], "'purple'"),
+        (["model=shufflenet_v2", "weights=bare.pth"], "Give data.root"),
+        (["model=shufflenet_v2", "weights=bare.pth", "data.root=new"], "6 outputs"),
+    ],
+)
+def test_mistakes(run, capsys, args, message):
+    paint(Path("new/purple/0.png"), 0)
+    paint(Path("new/red/0.png"), 0)
+    torch.save(run.peer.state_dict(), "bare.pth")
+    assert main(["eval", *(arg.format(run=run.folder) for arg in args)]) == 1
+    assert message in capsys.readouterr().err
+    assert not Path("runs").exists()
+
+
+@pytest.mark.slow
+def test_four_ranks_count_each_of_18_samples_once(run):
+    script = Path(__file__).parents[2] / "eval.py"
+    args = [f"ckpt={run.folder}", "trainer.devices=4", "trainer.accelerator=cpu"]
+    done = subprocess.run([sys.executable, script, *args], capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr.decode()
+    (file,) = Path("runs").glob("*/metrics.json")
+    metrics = json.loads(file.read_text())
+    assert metrics["val/count"] == 18
+    assert metrics["val/loss"] == pytest.approx(expected_loss(run), rel=1e-3)
+
+
+@pytest.mark.gpu
+def test_the_kernels_score_as_torchvision_does(run, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    args = ["trainer.accelerator=gpu", "kernels=cuda", "precision=fp32"]
+    metrics = evaluate(f"ckpt={run.folder}", *args)
+    assert metrics["val/top1"] == pytest.approx(17 / 18)
+    assert metrics["val/loss"] == pytest.approx(expected_loss(run), rel=0.05)

@@ -1,0 +1,23 @@
+import pytest
+from huggingface_hub import constants
+
+from tests.weights.fakes import torchvision_model
+
+
+@pytest.fixture(autouse=True)
+def private_caches(tmp_path, monkeypatch):
+    """Empty caches, and no way to the real Hugging Face."""
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(scope="session")
+def resnet():
+    return torchvision_model("resnet18")
+
+
+@pytest.fixture(scope="session")
+def small():
+    """The smallest network that torchvision shares with us."""
+    return torchvision_model("shufflenet_v2_x0_5", num_classes=7)

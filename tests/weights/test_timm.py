@@ -1,0 +1,93 @@
+"""timm's layout, from Hugging Face's cache and from a folder."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import constants
+from huggingface_hub.errors import EntryNotFoundError
+
+import zoo
+from tests.weights.fakes import TIMM_CONFIG, assert_same_logits, write_timm_folder
+from zoo.errors import UserError
+from zoo.weights import hub, imagenet
+from zoo.weights.preprocessing import Preprocessing
+from zoo.weights.sources import read_weights
+
+STUB = {"fc.bias": torch.zeros(2)}
+
+
+def fill_cache(repo, state):
+    folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    write_timm_folder(folder / "snapshots" / ("a" * 40), state)
+    (folder / "refs").mkdir()
+    (folder / "refs" / "main").write_text("a" * 40)
+
+
+@pytest.mark.parametrize("spec", ["pretrained", "hf:timm/resnet18.a1_in1k"])
+def test_offline_from_a_filled_cache(resnet, spec):
+    fill_cache("timm/resnet18.a1_in1k", resnet.state_dict())
+    assert_same_logits(zoo.create_model("resnet18", weights=spec), resnet)
+
+
+def test_offline_with_an_empty_cache_gives_the_url():
+    url = "timm/resnet50.a1_in1k/resolve/main/model.safetensors"
+    with pytest.raises(UserError, match=f"{re.escape(url)}.*one folder"):
+        zoo.create_model("resnet50", weights="pretrained")
+
+
+def test_a_repository_with_only_a_pickle(resnet, tmp_path, monkeypatch):
+    def download(repo, name, revision):
+        assert (repo, revision) == ("me/mine", "v2")
+        if not (tmp_path / name).exists():
+            raise EntryNotFoundError(name)
+        return str(tmp_path / name)
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    with pytest.raises(UserError, match=r"has no model\.safetensors"):
+        zoo.create_model("resnet18", weights="hf:me/mine@v2")
+    torch.save(resnet.state_dict(), tmp_path / "pytorch_model.bin")
+    assert_same_logits(zoo.create_model("resnet18", weights="hf:me/mine@v2"), resnet)
+
+
+@pytest.mark.parametrize("spec", ["hf:resnet18", "hf:a/b/c", "hf:a b/c"])
+def test_malformed_repository_names(spec):
+    with pytest.raises(UserError, match="repository"):
+        read_weights("resnet18", spec)
+
+
+def test_a_local_copy_in_fp16_brings_its_config(resnet, tmp_path):
+    state = {k: v.half() if v.is_floating_point() else v for k, v in resnet.state_dict().items()}
+    folder = write_timm_folder(tmp_path / "copy", state)
+    weights = read_weights("resnet18", folder / "model.safetensors")
+    assert weights.preprocessing == Preprocessing(224, 235, "bicubic")
+    assert weights.published["top1"] == 0.7149
+    assert weights.synsets == sorted(set(imagenet.synsets()))
+    assert (weights.synsets[999], weights.classes[999]) == ("n15075141", "toilet tissue")
+    assert torch.equal(zoo.load(folder).fc.weight, resnet.fc.weight.half().float())
+
+
+@pytest.mark.parametrize("names", [["cat", "dog"], {"1": "dog", "0": "cat"}])
+def test_a_fine_tuned_model_has_its_own_classes(tmp_path, names):
+    weights = read_weights(
+        None, write_timm_folder(tmp_path, STUB, num_classes=2, label_names=names)
+    )
+    assert (weights.classes, weights.synsets, weights.published) == (["cat", "dog"], None, {})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architecture": "resnet50"}, "for resnet50, not resnet18. Use model=resnet50"),
+        ({"architecture": "resnetblur18"}, "for resnetblur18, not resnet18"),
+        ({"global_pool": "max"}, "'max' pooling"),
+        ({"label_names": ["one"]}, "1 label names for 1000"),
+        ({"pretrained_cfg": {}}, "lacks 'input_size'"),
+        ({"pretrained_cfg": 3}, "Cannot use"),
+        ({"pretrained_cfg": TIMM_CONFIG["pretrained_cfg"] | {"crop_mode": "squash"}}, "centre"),
+    ],
+)
+def test_a_config_that_we_cannot_honour_is_refused(tmp_path, change, message):
+    with pytest.raises(UserError, match=message):
+        read_weights("resnet18", write_timm_folder(tmp_path, STUB, **change))

@@ -1,0 +1,103 @@
+"""Label pictures with a trained model.
+
+    zoo predict ckpt=runs/first input=new-photos/ out=preds
+    zoo predict model=resnet18 weights=pretrained input='photos/**/*.jpg'
+
+ckpt=PATH              a run folder or checkpoint
+model=NAME weights=W   in place of ckpt: pretrained, hf:owner/name or a file
+model.OPTION=VALUE     an option of the model, such as model.width=0.5
+input=PATH             a file, a folder or a glob, or several of those between commas
+out=PATH               a folder for predictions.csv, or a .csv file; without it, only the terminal
+top_k=5                labels a picture in the CSV file
+precision=auto         bf16, fp16 or fp32
+kernels=auto           cuda or reference
+data.batch_size=64, data.workers, data.strict=false, data.max_skipped=0.05, trainer.accelerator
+"""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from zoo.cli.trained import compose_with_options, load_trained, positive
+from zoo.data.options import ImageOptions
+from zoo.data.resources import default_workers
+from zoo.data.skipping import SkippedFiles
+from zoo.errors import UserError
+from zoo.ops.backend import describe_kernels, kernels
+from zoo.tasks.prediction import Prediction, find_inputs, predict
+from zoo.training.folder import create
+from zoo.training.precision import pick_device, pick_dtype
+from zoo.training.tables import Cell, write_csv
+
+log = logging.getLogger(__name__)
+
+_SHOWN_BESIDE_CSV = 20
+
+
+def main(args: list[str]) -> None:
+    config = compose_with_options("predict", args)
+    if config["input"] is None:
+        raise UserError("Give input=, a picture, a folder or a glob.")
+    paths, options = find_inputs(config["input"]), ImageOptions(**config["data"])
+    top_k = positive(config, "top_k")
+    device = pick_device(config["trainer"]["accelerator"])
+    dtype = pick_dtype(config["precision"], device)
+    model, weights = load_trained(config)
+    if weights.preprocessing is None:
+        raise UserError(f"{weights.model} is a language model. Use `zoo generate`.")
+    classes = weights.classes or [str(i) for i in range(weights.options["num_classes"])]
+    top_k = min(top_k, len(classes))
+    file = _csv_file(config["out"]) if config["out"] else None
+
+    skipped = SkippedFiles(len(paths), options.max_skipped, options.strict)
+    predictions = predict(
+        model,
+        paths,
+        weights.preprocessing,
+        skipped,
+        top_k=top_k,
+        batch_size=options.batch_size,
+        workers=default_workers(device, 1) if options.workers is None else options.workers,
+        device=device,
+        dtype=dtype,
+    )
+    progress = tqdm(predictions, total=len(paths), unit="image", leave=False, disable=None)
+    with kernels(config["kernels"]), progress:
+        log.info("%s", describe_kernels(device))
+        if file:
+            write_csv(file, _header(top_k), _rows(progress, classes))
+        else:
+            for prediction in progress:
+                _show(prediction, classes)
+    count = len(paths) - len(skipped.reasons)
+    unread = f" and skipped {len(skipped.reasons):,} unreadable" if skipped.reasons else ""
+    where = f" All are in {file}." if file else ""
+    log.info(f"Labelled {count:,} picture{'s' * (count != 1)}{unread}.{where}")
+
+
+def _csv_file(out: str) -> Path:
+    file = Path(out) if out.lower().endswith(".csv") else Path(out, "predictions.csv")
+    create(file.parent)
+    return file
+
+
+def _header(top_k: int) -> list[str]:
+    suffixes = ["", *(f"_{rank}" for rank in range(2, top_k + 1))]
+    return ["path", *(name + suffix for suffix in suffixes for name in ("label", "score"))]
+
+
+def _rows(predictions: Iterable[Prediction], classes: Sequence[str]) -> Iterator[list[Cell]]:
+    for index, prediction in enumerate(predictions):
+        if index < _SHOWN_BESIDE_CSV:
+            _show(prediction, classes)
+        row: list[Cell] = [prediction.path]
+        for label, score in zip(prediction.labels, prediction.scores, strict=True):
+            row += [classes[label], score]
+        yield row
+
+
+def _show(prediction: Prediction, classes: Sequence[str]) -> None:
+    line = f"{prediction.path}\t{classes[prediction.labels[0]]}\t{prediction.scores[0]:.3f}"
+    tqdm.write(line.encode(errors="backslashreplace").decode())
