@@ -13,6 +13,9 @@ from zoo.layers.qrnn import QRNNLayer, check_rates
 from zoo.ops.scan import widen
 from zoo.ops.token_loss import token_loss
 
+# The options that a set of weights leaves no choice in.
+SHAPE_OPTIONS = ("embedding_size", "hidden_size", "num_layers", "window", "pooling", "tied")
+
 
 class Scored(NamedTuple):
     """A batch's (T, B) cross-entropies, its activation penalties, and the state after it."""
