@@ -1,5 +1,30 @@
 """Fused ops. Each has a PyTorch reference, which a CPU runs, and CUDA kernels."""
 
+from zoo.ops.avg_pool import adaptive_avg_pool2d, avg_pool2d
 from zoo.ops.backend import kernels
+from zoo.ops.batch_norm import batch_norm
+from zoo.ops.depthwise import depthwise_conv3x3
+from zoo.ops.forget_mult import forget_mult
+from zoo.ops.frozen_bn import frozen_bn_add_relu, frozen_bn_bn_add_relu, frozen_bn_relu
+from zoo.ops.max_pool import max_pool2d
+from zoo.ops.pad_weight import pad_weight
+from zoo.ops.qrnn_pool import qrnn_pool
+from zoo.ops.shuffle import channel_shuffle
+from zoo.ops.token_loss import token_loss
 
-__all__ = ["kernels"]
+__all__ = [
+    "adaptive_avg_pool2d",
+    "avg_pool2d",
+    "batch_norm",
+    "channel_shuffle",
+    "depthwise_conv3x3",
+    "forget_mult",
+    "frozen_bn_add_relu",
+    "frozen_bn_bn_add_relu",
+    "frozen_bn_relu",
+    "kernels",
+    "max_pool2d",
+    "pad_weight",
+    "qrnn_pool",
+    "token_loss",
+]

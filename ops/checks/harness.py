@@ -96,12 +96,11 @@ def _widen(tensor: Tensor) -> Tensor:
 
 def _upstream(output: Tensor, layout: str) -> Tensor:
     """An irregular gradient that every dtype holds exactly, made without a random generator."""
-    if layout == "transposed":  # Zero strides, as from sum().backward(), along all but one axis.
-        values = torch.arange(output.shape[0] if output.dim() else 1, device=output.device) % 5 + 1
-        shape = (-1, *[1] * (output.dim() - 1)) if output.dim() else ()
-        return values.to(output.dtype).reshape(shape).expand(output.shape)
     index = torch.arange(output.numel(), device=output.device).view(output.shape)
-    return arrange(((index * index % 8191 % 127 - 60) / 32).to(output.dtype), layout)
+    values = ((index * index % 8191 % 127 - 60) / 32).to(output.dtype)
+    if layout == "transposed" and output.dim() > 1:  # A zero stride, as from sum().backward().
+        return values[:, :1].expand(output.shape)
+    return arrange(values, layout)
 
 
 def _run(function: Callable[..., Any], inputs: list[Tensor], layout: str) -> dict[str, Tensor]:

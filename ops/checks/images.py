@@ -1,1 +1,292 @@
-CASES = []
+"""Small calls of the image ops. The first case of each op is its most involved."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from zoo import ops
+from zoo.ops import max_pool
+from zoo.ops.checks.harness import Case, Draw
+from zoo.ops.convolution import Filters, Shared, convolve, convolve_relu
+from zoo.ops.depthwise import depthwise
+from zoo.ops.images import trim_channels
+from zoo.ops.norm import Norm, Normed
+from zoo.ops.norm_act import norm_act
+from zoo.ops.window import make_window
+
+Shape = tuple[int, ...]
+Body = Callable[..., Tensor | Sequence[Tensor]]
+
+
+def _normal(*shapes: Shape) -> Draw:
+    return lambda: [torch.randn(shape) + 0.3 for shape in shapes]
+
+
+def _maps(*widths: int, size: Shape = (7, 9)) -> list[Shape]:
+    return [(3, width, *size) for width in widths]
+
+
+def _normed(
+    name: str,
+    body: Body,
+    shapes: list[Shape],
+    widths: Shape,
+    mode: str,
+    weights: Sequence[Shape] = (),
+) -> Case:
+    """A case of `body(*activations, *weights, *norms)`, with a norm of each width.
+
+    The mode is train, eval (whose weights and biases get gradients), frozen or bias.
+    """
+    count = len(widths)
+    learned = {"frozen": 0, "bias": 1}.get(mode, 2)
+
+    def function(*inputs: Tensor) -> Tensor | Sequence[Tensor]:
+        first, norms = len(shapes) + len(weights), []
+        for i, width in enumerate(widths):
+            # Each norm's bias, weight, mean, variance and batch count.
+            own = inputs[first + i :: count]
+            if mode == "bias":
+                norms.append(Norm(width, bias=own[0]))
+            else:
+                options = (mode == "train", 0.1 * (i + 1), 1e-3 * (i + 1))
+                norms.append(Norm(width, own[1], own[0], own[2], own[3], own[4], *options))
+        return body(*inputs[:first], *norms)
+
+    def parameters() -> list[Tensor]:
+        filters = [torch.randn(shape) / shape[2] / shape[1] ** 0.5 for shape in weights]
+        return [*filters, *(torch.randn(width) for width in widths * learned)]
+
+    def constants() -> list[Tensor]:
+        affine = [torch.randn(width) for width in widths * 2] if mode == "frozen" else []
+        statistics = [torch.rand(width) + 0.5 for width in widths * 2]
+        return [] if mode == "bias" else [*affine, *statistics, *(torch.tensor(3) for _ in widths)]
+
+    return Case(f"{name} {mode}", function, _normal(*shapes), parameters, constants)
+
+
+def _one(x: Tensor, *norms: Norm) -> Normed:
+    return Normed(x, sum([norm.width for norm in norms]) or x.shape[1], norms)
+
+
+def _batch_norm(x: Tensor, n: Norm, relu: bool) -> Tensor:
+    return ops.batch_norm(x, n.running_mean, n.running_var, n.weight, n.bias, n.training, relu=relu)
+
+
+def _tail(x: Tensor, other: Tensor, first: Norm, *second: Norm, relu_first: bool) -> Tensor:
+    (y,) = norm_act([_one(x, first)], addend=_one(other, *second), relu_first=relu_first)
+    return trim_channels(y, first.width)
+
+
+def _join(a: Tensor, b: Tensor, *norms: Norm, groups: int, split: Shape) -> list[Tensor]:
+    inputs = [_one(a, *norms[:-1]), _one(b, norms[-1])]
+    outputs = norm_act(inputs, groups=groups, split=split)
+    return [trim_channels(y, width) for y, width in zip(outputs, split, strict=True)]
+
+
+def _relu_pool(x: Tensor, norm: Norm, kernel: int, padding: int) -> Tensor:
+    window = make_window(kernel, 2, padding, ceil_mode=True)
+    return trim_channels(max_pool.pool(_one(x, norm), window, relu=True), norm.width)
+
+
+def _depthwise(x: Tensor, weight: Tensor, *norms: Norm, stride: int) -> Tensor:
+    y = depthwise(_one(x, *norms[:-1]), weight, stride, norms[-1], relu=len(norms) > 1)
+    return trim_channels(y, len(weight))
+
+
+def _convolve(
+    x: Tensor,
+    *weights: Tensor,
+    stride: int = 1,
+    padding: int = 0,
+    groups: int = 1,
+    shuffle: int = 1,
+) -> Tensor:
+    filters = Filters(weights, (stride, stride), (padding, padding), groups, shuffle)
+    return trim_channels(convolve(x, filters), filters.outputs)
+
+
+def _stem(shape: Shape, stride: int, padding: int) -> Case:
+    def function(x: Tensor, weight: Tensor) -> list[Tensor]:
+        # An image gets no gradient, which is what selects the space-to-depth form.
+        return [_convolve(x.detach(), weight, stride=stride, padding=padding), x.clone()]
+
+    name = f"convolve stem {shape[2]}x{shape[3]} stride {stride}"
+    return Case(name, function, _normal((2, 3, 23, 26)), _normal(shape))
+
+
+def _bottleneck(x: Tensor, *rest: Tensor | Norm) -> Tensor:
+    filters = [Filters((weight,)) for weight in rest if isinstance(weight, Tensor)]
+    norms = [norm for norm in rest if isinstance(norm, Norm)]
+    shared = Shared(x)
+    y = convolve(shared, filters[0])
+    shortcut = shared.tensor if len(norms) == 1 else (shared.tensor, filters[2], norms[1])
+    return convolve_relu(y, filters[1], norms[0], shortcut)
+
+
+def _frozen(op: Body, pattern: str, shape: Shape, learned: bool = False) -> Case:
+    """`pattern` gives the op's arguments: x for an image, and c for a value a channel."""
+    images = pattern.count("x")
+
+    def function(*inputs: Tensor) -> Tensor | Sequence[Tensor]:
+        pools = {"x": list(inputs[:images]), "c": list(inputs[images:])}
+        return op(*[pools[kind].pop(0) for kind in pattern])
+
+    channels = _normal(*[shape[1:2]] * pattern.count("c"))
+    draws = (channels, tuple) if learned else (tuple, channels)
+    name = f"{op.__name__} {shape[1]} channels{', learned' * learned}"
+    return Case(name, function, _normal(*[shape] * images), *draws)
+
+
+def _plain(op: Body, shape: Shape, *arguments: object, **options: object) -> Case:
+    name = f"{op.__name__} {shape} {arguments} {options or ''}".strip()
+    return Case(name, lambda x: op(x, *arguments, **options), _normal(shape))
+
+
+_MODES = ("train", "eval", "frozen")
+_FUSIONS = (
+    (ops.frozen_bn_relu, "xcc"),
+    (ops.frozen_bn_add_relu, "xccx"),
+    (ops.frozen_bn_bn_add_relu, "xccxcc"),
+)
+
+CASES = [
+    *(
+        _normed(
+            f"batch_norm {width} relu={relu}",
+            partial(_batch_norm, relu=relu),
+            _maps(width),
+            (width,),
+            mode,
+        )
+        for width, relu in ((58, True), (1, False), (528, True))
+        for mode in ("train", "eval")
+    ),
+    *(
+        _frozen(op, pattern, shape, learned)
+        for op, pattern in _FUSIONS
+        for shape, learned in (((3, 60, 4, 6), False), ((2, 16, 5, 7), False), ((3, 5, 4, 6), True))
+    ),
+    *(
+        _normed(
+            f"tail {count} norms relu_first={first}",
+            partial(_tail, relu_first=first),
+            _maps(20, 20),
+            (20,) * count,
+            mode,
+        )
+        for count in (2, 1)
+        for first in (False, True)
+        for mode in _MODES
+    ),
+    *(
+        _normed(
+            f"join {widths} into {split}",
+            partial(_join, groups=groups, split=split),
+            _maps(*inputs),
+            widths,
+            mode,
+        )
+        for inputs, widths, groups, split, modes in (
+            ((58, 58), (58,), 2, (58, 58), _MODES),
+            ((58, 58), (58, 58), 2, (116,), ("train",)),
+            ((12, 108), (108,), 1, (120,), ("train",)),
+            ((40, 136), (16, 24, 136), 1, (8, 144, 24), ("train", "bias")),
+            ((24, 40), (40,), 1, (64,), ("train", "bias")),
+        )
+        for mode in modes
+    ),
+    _plain(ops.max_pool2d, (2, 20, 12, 14), 3, 2, ceil_mode=True),
+    _plain(ops.max_pool2d, (2, 136, 7, 5), 3, 1, 1),
+    _plain(ops.max_pool2d, (2, 1, 7, 9), 2),
+    _plain(ops.max_pool2d, (2, 8, 11, 9), (5, 2), (3, 4), (2, 1), ceil_mode=True),
+    *(
+        _normed(
+            f"relu_pool {kernel}",
+            partial(_relu_pool, kernel=kernel, padding=padding),
+            _maps(20, size=(12, 13)),
+            (20,),
+            mode,
+        )
+        for kernel, padding in ((3, 1), (2, 0))
+        for mode in (*_MODES, "bias")
+    ),
+    _plain(ops.avg_pool2d, (2, 20, 12, 14), 3, 2, 1, ceil_mode=True),
+    _plain(ops.avg_pool2d, (2, 72, 7, 5), 3, 1, 1, count_include_pad=False),
+    _plain(ops.avg_pool2d, (2, 1, 7, 9), 2),
+    _plain(ops.avg_pool2d, (2, 8, 11, 9), (5, 2), (3, 4), (2, 1), ceil_mode=True),
+    _plain(ops.adaptive_avg_pool2d, (2, 20, 14, 9), 4),
+    _plain(ops.adaptive_avg_pool2d, (2, 72, 7, 9), 1),
+    _plain(ops.adaptive_avg_pool2d, (2, 8, 1, 2), (6, 7)),
+    *(
+        _normed(
+            f"depthwise {count} norms stride {stride}",
+            partial(_depthwise, stride=stride),
+            _maps(width, size=size),
+            (width,) * count,
+            mode,
+            [(width, 1, 3, 3)],
+        )
+        for count, stride, width, size in (
+            (2, 1, 76, (9, 17)),
+            (2, 2, 58, (17, 16)),
+            (1, 2, 8, (6, 7)),
+        )
+        for mode in _MODES
+    ),
+    *(
+        Case(
+            f"depthwise_conv3x3 {size} stride {stride}",
+            partial(ops.depthwise_conv3x3, stride=stride),
+            _normal((2, width, *size)),
+            _normal((width, 1, 3, 3)),
+        )
+        for width, size in ((60, (15, 30)), (1, (1, 2)))
+        for stride in (1, 2)
+    ),
+    _plain(ops.channel_shuffle, (3, 60, 5, 7), 3),
+    _plain(ops.channel_shuffle, (2, 58, 4, 6), 29),
+    Case(
+        "convolve grouped and shuffled",
+        partial(_convolve, groups=3, shuffle=20),
+        _normal(*_maps(60)),
+        _normal((36, 20, 1, 1)),
+    ),
+    Case(
+        "convolve merged",
+        _convolve,
+        _normal(*_maps(24)),
+        _normal((8, 24, 1, 1), (16, 24, 1, 1), (8, 24, 1, 1)),
+    ),
+    Case(
+        "convolve 3x3",
+        partial(_convolve, stride=2, padding=1),
+        _normal(*_maps(3)),
+        _normal((12, 3, 3, 3)),
+    ),
+    _stem((16, 3, 7, 7), 2, 3),
+    _stem((12, 3, 3, 3), 2, 1),
+    _stem((8, 3, 11, 11), 4, 2),
+    _stem((8, 3, 3, 3), 1, 1),
+    _normed(
+        "convolve_relu projected",
+        _bottleneck,
+        _maps(16),
+        (24, 24),
+        "frozen",
+        [(8, 16, 1, 1), (24, 8, 1, 1), (24, 16, 1, 1)],
+    ),
+    *(
+        _normed(
+            "convolve_relu identity",
+            _bottleneck,
+            _maps(16),
+            (16,),
+            mode,
+            [(8, 16, 1, 1), (16, 8, 1, 1)],
+        )
+        for mode in ("frozen", "bias")
+    ),
+]

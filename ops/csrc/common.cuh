@@ -50,14 +50,14 @@ using StridedOut = Strided<void>;
 
 // Exports `template <typename T> void name(const Params&, const Context&)`, with T chosen by the
 // context's dtype. The export returns null, or the text of a launch error.
-#define ZOO_KERNEL(name, Params)                                                           \
-  extern "C" const size_t zoo_##name##_size = sizeof(Params);                              \
-  extern "C" const char* zoo_##name(const Params* p, const zoo::Context* context) {        \
-    cudaSetDevice(context->device);                                                        \
-    if (context->dtype == zoo::DType::kFloat32) name<float>(*p, *context);                 \
-    if (context->dtype == zoo::DType::kFloat16) name<__half>(*p, *context);                \
-    if (context->dtype == zoo::DType::kBFloat16) name<zoo::bfloat16>(*p, *context);        \
-    return zoo::last_error();                                                              \
+#define ZOO_KERNEL(name, Params)                                                    \
+  extern "C" const size_t zoo_##name##_size = sizeof(Params);                       \
+  extern "C" const char* zoo_##name(const Params* p, const zoo::Context* context) { \
+    cudaSetDevice(context->device);                                                 \
+    if (context->dtype == zoo::DType::kFloat32) name<float>(*p, *context);          \
+    if (context->dtype == zoo::DType::kFloat16) name<__half>(*p, *context);         \
+    if (context->dtype == zoo::DType::kBFloat16) name<zoo::bfloat16>(*p, *context); \
+    return zoo::last_error();                                                       \
   }
 
 inline const char* last_error() {

@@ -56,6 +56,15 @@ def launch(function, params, dtype, device):
     return function(ctypes.byref(params), ctypes.byref(context))
 
 
+def cudnn_add_relu(x, weight, residual, alpha, bias, *geometry):
+    y = torch.conv2d(x.float(), weight.float(), bias.float(), *geometry)
+    return (y + alpha * residual).relu().to(x.dtype)
+
+
+def cudnn_relu(x, weight, bias, *geometry):
+    return cudnn_add_relu(x, weight, 0, 0, bias, *geometry)
+
+
 @contextmanager
 def emulate():
     """Inside the block, CPU tensors take the kernels, under `kernels=cuda`."""
@@ -65,5 +74,7 @@ def emulate():
         stack.enter_context(patch.object(build, "libraries", lambda: LIBRARIES))
         stack.enter_context(patch.object(binding, "_launch", launch))
         stack.enter_context(patch.object(binding, "_properties", lambda _: (MULTIPROCESSORS, 9)))
+        stack.enter_context(patch.object(torch, "cudnn_convolution_relu", cudnn_relu))
+        stack.enter_context(patch.object(torch, "cudnn_convolution_add_relu", cudnn_add_relu))
         stack.enter_context(backend.kernels("cuda"))
         yield torch.device("cpu")

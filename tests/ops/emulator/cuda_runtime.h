@@ -4,6 +4,8 @@
 // and warp exchanges. This finds wrong indexing and arithmetic; races need a GPU.
 #pragma once
 
+// Keeps out the real declarations of the functions that are defined below.
+#define __CUDA_RUNTIME_API_H__
 #include <driver_types.h>
 #include <math.h>
 #include <setjmp.h>
@@ -98,7 +100,8 @@ static void run_block(int size) {
   while (created < size) create_thread();
   std::fill(finished, finished + size, false);
   block_barrier = {size};
-  for (int first = 0; first < size; first += 32) warp_barriers[first / 32] = {min(32, size - first)};
+  for (int first = 0; first < size; first += 32)
+    warp_barriers[first / 32] = {min(32, size - first)};
   // The order alternates, so that a missing barrier has a chance to show in either direction.
   static bool backwards;
   backwards = !backwards;

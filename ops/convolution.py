@@ -1,0 +1,296 @@
+"""Convolutions recast into the shapes that cuDNN and cuBLAS run fastest.
+
+One kernel casts the weights and lays them out as a single dense weight:
+
+- Several convolutions of one input stand one above the other.
+- A grouped weight becomes block-diagonal, and a channel shuffle before it permutes its columns.
+- Channel counts are padded with zeros to a multiple of 8.
+- A strided convolution of an image becomes an unstrided one of its space-to-depth form.
+- A fixed norm's scale is folded in, so that cuDNN can add its shift and apply the ReLU.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from zoo.ops import dense, shuffle
+from zoo.ops.backend import compute_dtype, use_kernels
+from zoo.ops.binding import Kernel
+from zoo.ops.images import (
+    new_images,
+    new_sums,
+    pad_channels,
+    padded,
+    pixels,
+    trim_channels,
+    wants_gradient,
+)
+from zoo.ops.norm import Norm, Normed, coefficients
+from zoo.ops.norm_act import backward_kernel, norm_act
+
+_pack = Kernel("convolution", "pack_weights")
+_space_to_depth = Kernel("convolution", "space_to_depth")
+
+_IMAGE_CHANNELS = 4
+
+
+class Filters(NamedTuple):
+    """Up to four convolutions that read the same input, after a shuffle in `shuffle` groups."""
+
+    weights: tuple[Tensor, ...]
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int] = (0, 0)
+    groups: int = 1
+    shuffle: int = 1
+
+    @property
+    def inputs(self) -> int:
+        return self.weights[0].shape[1] * self.groups
+
+    @property
+    def outputs(self) -> int:
+        return sum([len(weight) for weight in self.weights])
+
+
+class Shared:
+    """An input that a 1×1 convolution reads first, and one other op of ours after it.
+
+    That op must read `tensor` after the convolution has replaced it. The convolution then gets the
+    op's gradient and adds its own in place, which saves two passes over memory.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+def tensor_of(x: Tensor | Shared) -> Tensor:
+    return x.tensor if isinstance(x, Shared) else x
+
+
+def convolve(x: Tensor | Shared, filters: Filters) -> Tensor:
+    """The convolutions' results side by side. The kernels pad them to a multiple of 8 channels."""
+    source = tensor_of(x)
+    if use_kernels(source) and source.numel() > 0:
+        return _run(x, filters)
+    source = shuffle.reference(trim_channels(source, filters.inputs), filters.shuffle)
+    source = source.to(compute_dtype(source))
+    geometry = (filters.stride, filters.padding, 1, filters.groups)
+    return torch.cat(
+        [F.conv2d(source, w.to(source.dtype), None, *geometry) for w in filters.weights], 1
+    )
+
+
+def can_fold(norm: Norm) -> bool:
+    return dense.TUNE["fold"] and not norm.training and not wants_gradient(norm.weight)
+
+
+def convolve_relu(
+    x: Tensor | Shared,
+    filters: Filters,
+    norm: Norm,
+    shortcut: Tensor | tuple[Tensor | Shared, Filters, Norm] | None = None,
+) -> Tensor:
+    """`relu(norm(conv(x)) + shortcut)` in one cuDNN call, for norms that `can_fold`.
+
+    The shortcut is a tensor, or another input, convolution and norm, whose bias gets no gradient.
+    """
+    source = tensor_of(x)
+    if not use_kernels(source) or source.numel() == 0:
+        addend = None
+        if isinstance(shortcut, Tensor):
+            addend = Normed(shortcut, norm.width)
+        elif shortcut is not None:
+            addend = Normed(convolve(*shortcut[:2]), norm.width, shortcut[2:])
+        return norm_act([Normed(convolve(x, filters), norm.width, (norm,))], addend=addend)[0]
+    affine = _folding(source, norm)
+    if isinstance(shortcut, Tensor):
+        shortcut = pad_channels(shortcut.to(compute_dtype(source)))
+    elif shortcut is not None:
+        other = _folding(source, shortcut[2])
+        affine = torch.stack([affine[0], affine[1] + other[1]])
+        shortcut = _run(shortcut[0], shortcut[1], other)
+    return _run(x, filters, affine, norm.bias, shortcut, relu=True)
+
+
+def _folding(like: Tensor, norm: Norm) -> Tensor:
+    return coefficients(
+        [Normed(like.new_empty((0, padded(norm.width), 1, 1)), norm.width, (norm,))]
+    )
+
+
+class _Plan(NamedTuple):
+    layout: dict[str, Any]
+    stride: list[int]
+    padding: list[int]
+    relu: bool
+    forks: bool
+
+
+def _run(
+    x: Tensor | Shared,
+    filters: Filters,
+    affine: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    relu: bool = False,
+) -> Tensor:
+    source, size = tensor_of(x), list(filters.weights[0].shape[2:])
+    dtype, stride, padding = compute_dtype(source), list(filters.stride), list(filters.padding)
+    if source.dim() != 4 or source.shape[1] not in (filters.inputs, padded(filters.inputs)):
+        raise ValueError(f"Expected (N, {filters.inputs}, H, W), but got {tuple(source.shape)}.")
+    is_image = source.shape[1] <= _IMAGE_CHANNELS and not wants_gradient(source)
+    block = 1
+    if is_image and stride[0] == stride[1]:
+        block, source = stride[0], _to_depth(source.detach(), dtype, size, stride[0], padding)
+        stride, padding = [1, 1], [0, 0]
+    else:
+        source = pad_channels(source.to(dtype)).contiguous(memory_format=torch.channels_last)
+    taps = [(side + block - 1) // block for side in size]
+    layout = {
+        "filters": [len(weight) for weight in filters.weights],
+        "size": size,
+        "packed_shape": [padded(filters.outputs), source.shape[1], *taps],
+        "inputs": filters.inputs,
+        "groups": filters.groups,
+        "shuffle": filters.shuffle,
+        "block": block,
+    }
+    # A compiled graph may not change a gradient in place, and sums gradients well enough itself.
+    forks = isinstance(x, Shared) and wants_gradient(source) and not torch.compiler.is_compiling()
+    forks = (
+        forks
+        and dense.TUNE["fork"]
+        and dense.is_product(source.new_empty((0, 0, *size)), stride, padding)
+    )
+    plan = _Plan(layout, stride, padding, relu, forks)
+    results = _Convolve.apply(plan, source, affine, bias, residual, *filters.weights)
+    if forks and isinstance(x, Shared):
+        x.tensor = results[1]
+    return results[0]
+
+
+def _to_depth(
+    x: Tensor, dtype: torch.dtype, size: list[int], block: int, padding: list[int]
+) -> Tensor:
+    """`x`, padded, with each square of `block` pixels turned into one pixel of more channels."""
+    sides = []
+    for side, taps, margin in zip(x.shape[2:], size, padding, strict=True):
+        if side + 2 * margin < taps:
+            raise ValueError(f"A {size} filter does not fit in a {tuple(x.shape[2:])} image.")
+        sides.append((side + 2 * margin - taps) // block + (taps + block - 1) // block)
+    shape = (len(x), padded(x.shape[1] * block * block), *sides)
+    y = torch.empty(shape, dtype=dtype, device=x.device, memory_format=torch.channels_last)
+    _space_to_depth(
+        dtype,
+        x=x if x.dtype == torch.float32 else x.to(dtype),
+        y=y,
+        images=len(x),
+        input_size=list(x.shape[2:]),
+        output_size=sides,
+        padding=padding,
+        channels=x.shape[1],
+        block=block,
+    )
+    return y
+
+
+def _through_relu(dy: Tensor, y: Tensor, summed: bool) -> tuple[Tensor, Tensor | None]:
+    """The gradient behind the ReLU that gave `y`, and its sum over each channel if wanted."""
+    if not summed:
+        return torch.ops.aten.threshold_backward(dy, y, 0), None
+    gated, sums = new_images(y), new_sums(y, y.shape[1])
+    backward_kernel(
+        y.dtype,
+        dy=[dy],
+        x=[y],
+        dx=[gated],
+        x_is_output=True,
+        sums=sums,
+        slabs=len(sums),
+        rows=pixels(y),
+        channels=y.shape[1],
+    )
+    return gated, sums[:, 0].sum(0)
+
+
+_SIDE = {}
+
+
+class _Convolve(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        plan: _Plan,
+        x: Tensor,
+        affine: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        *weights: Tensor,
+    ) -> tuple[Tensor, ...]:
+        shape = plan.layout["packed_shape"]
+        packed = torch.empty(
+            shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last
+        )
+        shift = x.new_empty(shape[0]) if plan.relu else None
+        _pack(
+            x.dtype,
+            weights=list(weights),
+            packed=packed.permute(0, 2, 3, 1),
+            bias=shift,
+            affine=affine,
+            **plan.layout,
+        )
+        if shift is None:
+            y = dense.forward(x, packed, plan.stride, plan.padding)
+        else:
+            if residual is not None:
+                residual = residual.contiguous(memory_format=torch.channels_last)
+            y = dense.forward_relu(x, packed, shift, residual, plan.stride, plan.padding)
+        ctx.plan = plan
+        ctx.needs_input, ctx.adds = x.requires_grad, residual is not None
+        ctx.needs_weights = any([weight.requires_grad for weight in weights])
+        ctx.needs_bias = bias is not None and bias.requires_grad
+        ctx.save_for_backward(x, packed, affine, y if plan.relu else None, *weights)
+        return (y, x) if plan.forks else (y,)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor, onto: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        x, packed, affine, y, *weights = ctx.saved_tensors
+        plan, dx, dbias = ctx.plan, None, None
+        dy = dy.contiguous(memory_format=torch.channels_last)
+        if y is not None:
+            dy, dbias = _through_relu(dy, y, ctx.needs_bias)
+        if dbias is not None:
+            dbias = dbias[: sum(plan.layout["filters"])].float()
+        operands = (dy, x, packed, plan.stride, plan.padding)
+        gradients: list[Any] = [None] * len(weights)
+        if ctx.needs_weights:
+            gradients = [torch.empty_like(weight) for weight in weights]
+
+        def weight_pass() -> None:
+            _pack(
+                x.dtype,
+                packed_gradient=dense.weight_gradient(*operands),
+                weight_gradients=gradients,
+                affine=affine,
+                **plan.layout,
+            )
+
+        side = None
+        if ctx.needs_weights and dense.TUNE["side"]:
+            side = _SIDE.setdefault(x.device, None) or torch.cuda.Stream()
+            _SIDE[x.device] = side
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                weight_pass()
+        elif ctx.needs_weights:
+            weight_pass()
+        if ctx.needs_input:
+            dx = dense.input_gradient(*operands, onto)
+        if side is not None:
+            torch.cuda.current_stream().wait_stream(side)
+        return None, dx, None, dbias, dy if ctx.adds else None, *gradients

@@ -1,0 +1,117 @@
+// Average pooling, with fixed or adaptive windows.
+//
+// Forward, a thread takes 8 channels of one output. Backward, it takes 8 channels of one input and
+// gathers from the windows that hold it, with no atomics. Each way makes one pass over memory.
+#include "window.cuh"
+
+namespace zoo {
+
+struct AvgPoolParams {
+  RowsIn source;  // x, or dy in the backward pass.
+  RowsOut target;
+  int64_t images;
+  int input_size[kParts];
+  int output_size[kParts];
+  int kernel[kParts];  // Zero for adaptive windows.
+  int stride[kParts];
+  int padding[kParts];
+  bool count_padding;
+  bool backward;
+};
+
+// The pixels first + i, for i < count, that a thread reads along one axis.
+struct Span {
+  int first, count;
+};
+
+template <int K, int S>
+struct AveragingAxis : Axis<K, S> {
+  using Axis<K, S>::size, Axis<K, S>::inputs, Axis<K, S>::outputs;
+  bool count_padding;
+
+  __device__ __forceinline__ AveragingAxis(const AvgPoolParams& p, int axis)
+      : Axis<K, S>(p, axis), count_padding(p.count_padding) {}
+
+  __device__ __forceinline__ static Span adaptive(int at, int from, int to) {
+    if (from == 1) return {0, to};
+    if (to == 1) return {0, 1};
+    const int first = int64_t{at} * to / from;
+    return {first, int(ceil_div(int64_t{at + 1} * to, from)) - first};
+  }
+
+  __device__ __forceinline__ Span window(int output) const {
+    return size ? Span{this->start(output), size} : adaptive(output, outputs, inputs);
+  }
+
+  __device__ __forceinline__ Span windows_over(int input) const {
+    if (!size) return adaptive(input, inputs, outputs);
+    return {this->last_window(input) - this->overlap() + 1, this->overlap()};
+  }
+
+  __device__ __forceinline__ float share(int output) const {
+    const Span span = window(output);
+    const int margin = count_padding ? this->padding : 0;
+    return __fdividef(1.f,
+                      min(span.first + span.count, inputs + margin) - max(span.first, -margin));
+  }
+};
+
+template <typename T, int K, int S, bool Backward>
+__global__ void __launch_bounds__(kThreads, 3) avg_pool_kernel(const AvgPoolParams p) {
+  constexpr int kUnroll = K ? K : 7;
+  await_inputs();
+  if (first_channel() >= p.source.channels) return;
+  const AveragingAxis<K, S> down(p, 0), across(p, 1);
+  const auto from = column<T>(p.source, first_channel());
+  const auto to = column<T>(p.target, first_channel());
+  const int height = Backward ? down.outputs : down.inputs;
+  const int width = Backward ? across.outputs : across.inputs;
+
+  // The weight of the pixel `source` in the result at `target`, along one axis.
+  const auto weight = [](const AveragingAxis<K, S>& axis, int source, int target) {
+    if (!Backward) return source >= 0 && source < axis.inputs ? 1.f : 0.f;
+    return !axis.size || axis.holds(source, target) ? axis.share(source) : 0.f;
+  };
+  walk_pixels(p.images, Backward ? p.input_size : p.output_size, [&](unsigned row, Pixel at) {
+    const Span ys = Backward ? down.windows_over(at.y) : down.window(at.y);
+    const Span xs = Backward ? across.windows_over(at.x) : across.window(at.x);
+    float sums[kLanes] = {};
+#pragma unroll(K ? K : 1)
+    for (int i = 0; i < ys.count; ++i) {
+      const unsigned line = at.image * height + min(max(ys.first + i, 0), height - 1);
+      const float line_weight = weight(down, ys.first + i, at.y);
+      float line_sums[kLanes] = {};
+#pragma unroll kUnroll
+      for (int j = 0; j < xs.count; ++j) {
+        const auto values = from.load(line * width + min(max(xs.first + j, 0), width - 1));
+        const float w = line_weight * weight(across, xs.first + j, at.x);
+#pragma unroll
+        for (int k = 0; k < kLanes; ++k) {
+          if (w != 0.f) line_sums[k] = fmaf(values[k], w, line_sums[k]);
+        }
+      }
+#pragma unroll
+      for (int k = 0; k < kLanes; ++k) sums[k] += line_sums[k];
+    }
+    const float share = Backward ? 1.f : down.share(at.y) * across.share(at.x);
+#pragma unroll
+    for (int k = 0; k < kLanes; ++k) sums[k] *= share;
+    to.store(row, Vector<T>::round(sums));
+  });
+}
+
+template <typename T>
+void avg_pool(const AvgPoolParams& p, const Context& context) {
+  const Tiling tiling =
+      tile_pixels(p.source.channels, p.images, p.backward ? p.input_size : p.output_size, context);
+  with_shape(p, [&](auto shape) {
+    constexpr int K = decltype(shape)::kSize, S = decltype(shape)::kStride;
+    const auto kernel =
+        p.backward ? avg_pool_kernel<T, K, S, true> : avg_pool_kernel<T, K, S, false>;
+    launch(kernel, tiling.grid, tiling.block, context, p);
+  });
+}
+
+ZOO_KERNEL(avg_pool, AvgPoolParams)
+
+}  // namespace zoo

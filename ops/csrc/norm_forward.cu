@@ -1,0 +1,97 @@
+// y = relu(scale·x + shift + addend) and its relatives, in one pass over each tensor.
+//
+// Inputs and outputs are each up to four tensors side by side, so a concatenation, a shuffle or a
+// split costs no pass of its own. A thread writes one byte of the ReLU's mask for its 8 channels.
+#include "norm_act.cuh"
+
+namespace zoo {
+
+struct ForwardParams {
+  RowsIn x[kParts];
+  RowsOut y[kParts];
+  RowsIn addend;
+  const float* affine;
+  const float* addend_affine;
+  uint8_t* mask;
+  int64_t rows;
+  bool relu;
+  bool relu_first;  // relu(scale·x + shift) + addend
+  int planes;       // The channel count, for the planar form.
+  int groups;       // Of the shuffle, for the permuted form.
+  int widths[kParts];
+  int splits[kParts];
+};
+
+template <typename T, Form F, bool Adds>
+__global__ void __launch_bounds__(kThreads, 2) forward_kernel(const ForwardParams p) {
+  constexpr int kUnroll = kRowUnroll<T>;
+  const int channel = first_channel(), channels = total_channels(p.x);
+  const auto x = column<T>(p.x, channel), addend = column<T>(p.addend, channel);
+  const auto y = column<T>(p.y, channel);
+  const PermutationOf<T, F> permutation(p.widths, p.splits, p.groups);
+  await_inputs();
+  const Coefficient<F> scales(p.affine, kScale, channels, p.planes);
+  const Coefficient<F> shifts(p.affine, kShift, channels, p.planes);
+  const float* second = Adds ? p.addend_affine : nullptr;
+  const Coefficient<F> addend_scales(second, kScale, channels, p.planes, 1.f);
+  const Coefficient<F> addend_shifts(second, kShift, channels, p.planes);
+
+  const unsigned rows = p.rows;
+  walk_rows<kUnroll>(rows, [&](unsigned first) {
+    Vector<T> values[kUnroll], addends[kUnroll];
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      values[u] = x.load_or_zero(first + u * blockDim.y, rows);
+      if (Adds) addends[u] = addend.load_or_zero(first + u * blockDim.y, rows);
+    }
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      const unsigned row = first + u * blockDim.y;
+      const auto scale = scales.at(row, p.planes), shift = shifts.at(row, p.planes);
+      const auto scale2 = addend_scales.at(row, p.planes), shift2 = addend_shifts.at(row, p.planes);
+      float results[kLanes];
+      unsigned mask = 0;
+#pragma unroll
+      for (int k = 0; k < kLanes; ++k) {
+        float value = fmaf(values[u][k], scale[k], shift[k]);
+        const float extra = Adds ? fmaf(addends[u][k], scale2[k], shift2[k]) : 0.f;
+        if (Adds && !p.relu_first) value += extra;
+        const bool closed = p.relu && value <= 0.f;
+        value = closed ? 0.f : value;
+        mask |= closed ? 0 : 1 << k;
+        results[k] = Adds && p.relu_first ? value + extra : value;
+      }
+      values[u] = Vector<T>::round(results);
+      if (p.mask && x.data && row < rows)
+        p.mask[uint64_t{row} * (channels / kLanes) + channel / kLanes] = mask;
+    }
+    if constexpr (F == Form::kPermuted) permutation.to_outputs(values);
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      const unsigned row = first + u * blockDim.y;
+      if (y.data && row < rows) y.store(row, values[u]);
+    }
+  });
+}
+
+template <typename T>
+void norm_forward(const ForwardParams& p, const Context& context) {
+  const int channels = greater(total_channels(p.x), total_channels(p.y));
+  Tiling tiling = tile_rows(channels, p.rows, kRowUnroll<T>, context, p.groups ? kThreads : 64);
+  auto kernel = forward_kernel<T, Form::kPermuted, false>;
+  if (p.groups) {
+    // Its set-up is long, so each block takes many rows.
+    tiling.grid.y = lesser<int>(tiling.grid.y, 2 * context.multiprocessors);
+  } else {
+    with_flag(p.addend.data, [&](auto adds) {
+      constexpr bool kAdds = decltype(adds)::value;
+      kernel = p.planes ? forward_kernel<T, Form::kPlanes, kAdds>
+                        : forward_kernel<T, Form::kRows, kAdds>;
+    });
+  }
+  launch(kernel, tiling.grid, tiling.block, context, p);
+}
+
+ZOO_KERNEL(norm_forward, ForwardParams)
+
+}  // namespace zoo

@@ -1,0 +1,186 @@
+// Batch norm's per-channel work: the moments of a batch, and the coefficients of both passes.
+//
+// `moments_kernel` reads its input once, and leaves each block's partial sums. The coefficient
+// kernels add those in a fixed order: a block takes 8 channels, with 32 threads to a channel.
+#include "rows.cuh"
+
+namespace zoo {
+
+struct MomentsParams {
+  RowsIn x[kParts];
+  double* sums;
+  int64_t rows;
+  int slabs;
+};
+
+// Norm i covers the channels from starts[i] on. Other channels pass through unchanged.
+struct CoefficientsParams {
+  const double* sums;
+  float* affine;
+  const float* weights[kParts];
+  const float* biases[kParts];
+  float* running_means[kParts];
+  float* running_vars[kParts];
+  int64_t* batch_counts[kParts];
+  int starts[kParts];
+  int widths[kParts];
+  bool training[kParts];
+  double momenta[kParts];  // Negative for the mean over batch_counts, which the caller advances.
+  double eps[kParts];
+  int64_t rows;
+  int channels;
+  int slabs;
+};
+
+struct SlopesParams {
+  const double* sums;  // Of dy and of dy·(x − mean).
+  const float* affine;
+  float* slopes;
+  int starts[kParts];
+  int widths[kParts];
+  bool training[kParts];
+  int64_t rows;
+  int channels;
+  int slabs;
+};
+
+constexpr int kSlices = kThreads / kLanes;
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 2) moments_kernel(const MomentsParams p) {
+  constexpr int kUnroll = 16 / sizeof(T);
+  await_inputs();
+  const auto x = column<T>(p.x, first_channel());
+  Moments moments[kLanes];
+  int count = 0;
+  if (x.data) {
+    const unsigned rows = p.rows;
+    walk_rows<kUnroll, true>(rows, [&](unsigned first) {
+      Vector<T> values[kUnroll];
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) values[u] = x.load_or_zero(first + u * blockDim.y, rows);
+      if (count == 0) {
+#pragma unroll
+        for (int k = 0; k < kLanes; ++k) moments[k].origin = values[0][k];
+      }
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) {
+        if (first + u * blockDim.y >= rows) break;
+        ++count;
+#pragma unroll
+        for (int k = 0; k < kLanes; ++k) moments[k].add(values[u][k]);
+      }
+    });
+  }
+  store_sums<kLanes>(
+      p.sums, total_channels(p.x), [&](int k) { return moments[k].first(count); },
+      [&](int k) { return moments[k].second(count); });
+}
+
+// Both totals of this thread's channel. They are right where threadIdx.y is 0.
+__device__ __forceinline__ double2 add_slabs(const double* sums, int slabs, int channels,
+                                             int channel) {
+  __shared__ double2 slices[kSlices][kLanes];
+  double2 total = {0, 0};
+  if (channel < channels) {
+#pragma unroll 9
+    for (int slab = threadIdx.y; slab < slabs; slab += kSlices) {
+      total.x += sums[int64_t{slab} * 2 * channels + channel];
+      total.y += sums[(int64_t{slab} * 2 + 1) * channels + channel];
+    }
+  }
+  slices[threadIdx.y][threadIdx.x] = total;
+  __syncthreads();
+  if (threadIdx.y == 0) {
+#pragma unroll
+    for (int y = 1; y < kSlices; ++y) {
+      total.x += slices[y][threadIdx.x].x;
+      total.y += slices[y][threadIdx.x].y;
+    }
+  }
+  return total;
+}
+
+template <typename Params>
+__device__ __forceinline__ int norm_of(const Params& p, int channel) {
+  int found = -1;
+#pragma unroll
+  for (int i = 0; i < kParts; ++i) {
+    if (channel >= p.starts[i] && channel < p.starts[i] + p.widths[i]) found = i;
+  }
+  return found;
+}
+
+__global__ void __launch_bounds__(kThreads)
+    coefficients_kernel(const __grid_constant__ CoefficientsParams p) {
+  await_inputs();
+  const int channel = blockIdx.x * kLanes + threadIdx.x, i = norm_of(p, channel);
+  const int c = i < 0 ? 0 : channel - p.starts[i];
+  // These loads go first, so that they wait alongside those of the sums.
+  const bool owner = i >= 0 && threadIdx.y == 0, tracked = owner && p.running_means[i];
+  const float weight = owner && p.weights[i] ? p.weights[i][c] : 1.f;
+  const float bias = owner && p.biases[i] ? p.biases[i][c] : 0.f;
+  const float old_mean = tracked ? p.running_means[i][c] : 0.f;
+  const float old_variance = tracked ? p.running_vars[i][c] : 0.f;
+  const double2 total = add_slabs(p.sums, p.slabs, p.channels, channel);
+  if (threadIdx.y != 0 || channel >= p.channels) return;
+
+  const bool training = owner && p.training[i];
+  double mean = old_mean, variance = old_variance;
+  if (training) {
+    mean = total.x / p.rows;
+    variance = greater(total.y / p.rows - mean * mean, 0.0);
+  }
+  if (training && tracked) {
+    const double share = p.momenta[i] < 0 ? 1.0 / *p.batch_counts[i] : p.momenta[i];
+    p.running_means[i][c] = (1 - share) * old_mean + share * mean;
+    p.running_vars[i][c] = (1 - share) * old_variance + share * variance * p.rows / (p.rows - 1);
+    if (c == 0 && p.momenta[i] >= 0 && p.batch_counts[i]) ++*p.batch_counts[i];
+  }
+  const float inverse = training || tracked ? 1.f / sqrtf(variance + p.eps[i]) : 1.f;
+  const float scale = weight * inverse;
+  p.affine[kScale * p.channels + channel] = scale;
+  p.affine[kShift * p.channels + channel] = bias - mean * scale;
+  p.affine[kMean * p.channels + channel] = mean;
+  p.affine[kInverseDeviation * p.channels + channel] = inverse;
+}
+
+__global__ void __launch_bounds__(kThreads) slopes_kernel(const __grid_constant__ SlopesParams p) {
+  await_inputs();
+  const int channel = blockIdx.x * kLanes + threadIdx.x, i = norm_of(p, channel);
+  const float* affine = p.affine + min(channel, p.channels - 1);
+  const double scale = affine[kScale * p.channels], mean = affine[kMean * p.channels];
+  const double inverse = affine[kInverseDeviation * p.channels];
+  const double2 total = add_slabs(p.sums, p.slabs, p.channels, channel);
+  if (threadIdx.y != 0 || channel >= p.channels) return;
+
+  const bool training = i >= 0 && p.training[i];
+  const double share = scale / p.rows;
+  const float slope = training ? -share * inverse * inverse * total.y : 0.0;
+  p.slopes[kWeightGradient * p.channels + channel] = total.y * inverse;
+  p.slopes[kBiasGradient * p.channels + channel] = total.x;
+  p.slopes[kSlope * p.channels + channel] = slope;
+  p.slopes[kOffset * p.channels + channel] = training ? -share * total.x - slope * mean : 0.0;
+}
+
+template <typename T>
+void norm_moments(const MomentsParams& p, const Context& context) {
+  const Tiling tiling = tile(total_channels(p.x), kReductionColumns, p.slabs);
+  launch(moments_kernel<T>, tiling.grid, tiling.block, context, p);
+}
+
+template <typename>
+void norm_coefficients(const CoefficientsParams& p, const Context& context) {
+  launch(coefficients_kernel, ceil_div(p.channels, kLanes), dim3(kLanes, kSlices), context, p);
+}
+
+template <typename>
+void norm_slopes(const SlopesParams& p, const Context& context) {
+  launch(slopes_kernel, ceil_div(p.channels, kLanes), dim3(kLanes, kSlices), context, p);
+}
+
+ZOO_KERNEL(norm_moments, MomentsParams)
+ZOO_KERNEL(norm_coefficients, CoefficientsParams)
+ZOO_KERNEL(norm_slopes, SlopesParams)
+
+}  // namespace zoo

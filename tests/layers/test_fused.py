@@ -1,0 +1,132 @@
+"""The fused layers treat their modules as the modules would treat themselves."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+
+from zoo.layers import FrozenBatchNorm2d, ShuffleNetUnit, freeze_bn, fused
+from zoo.layers.conv import ConvReLU
+from zoo.layers.inception import Inception
+from zoo.layers.pooling import MaxPool2d
+from zoo.models.resnet import Bottleneck
+from zoo.ops import kernels
+
+close = lambda a, b: torch.testing.assert_close(a, b, rtol=1e-3, atol=1e-4)  # noqa: E731
+
+
+@pytest.fixture(autouse=True)
+def no_tf32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+def assert_follows_reference(module, x, steps=2):
+    """Outputs, gradients and state agree with those of a copy whose modules are called plainly."""
+    plain = copy.deepcopy(module)
+    for step in range(steps):
+        inputs = [(x + step).requires_grad_() for _ in range(2)]
+        actual = module(inputs[0])
+        with kernels("reference"):
+            expected = plain(inputs[1])
+        close(actual, expected)
+        for y in (actual, expected):
+            y.square().mean().backward()
+        close(inputs[0].grad, inputs[1].grad)
+    close(module.state_dict(), plain.state_dict())
+    close([p.grad for p in module.parameters()], [p.grad for p in plain.parameters()])
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"momentum": None},
+        {"momentum": 0.5, "eps": 0.1},
+        {"affine": False},
+        {"track_running_stats": False},
+    ],
+    ids=str,
+)
+def test_batch_norm_options(options, training, kernel_device):
+    layer = ConvReLU(8, 16, 3, eps=1e-5)
+    layer.bn = nn.BatchNorm2d(16, **options)
+    x = torch.randn(3, 8, 5, 5, device=kernel_device)
+    assert_follows_reference(layer.to(kernel_device).train(training), x, steps=3)
+
+
+def test_merged_norms_each_keep_their_own_mode(kernel_device):
+    block = Inception(16, 8, (8, 16), (16, 8), 8, pool=MaxPool2d(3, 1, 1), eps=1e-3)
+    block.branch1.bn.eval()
+    block.branch2[0].bn.momentum = None
+    freeze_bn(block.branch3[0])
+    block.branch4[1].bn.weight.requires_grad_(False)
+    assert_follows_reference(block.to(kernel_device), torch.rand(3, 16, 5, 5, device=kernel_device))
+
+
+@pytest.mark.parametrize("make", [lambda: ShuffleNetUnit(24, 36), lambda: Bottleneck(16, 4, 1)])
+def test_sync_batchnorm_keeps_the_activations(make, kernel_device):
+    module = make().to(kernel_device).eval()
+    x = torch.randn(2, module.conv1.in_channels, 5, 5, device=kernel_device)
+    expected = module(x)
+    converted = nn.SyncBatchNorm.convert_sync_batchnorm(module)
+    assert type(converted.bn1) is nn.SyncBatchNorm
+    close(converted(x), expected)
+    assert_follows_reference(converted, x)
+
+
+def test_hooks_fire_so_pruning_works(kernel_device):
+    layer = ConvReLU(8, 8, 1, eps=1e-5).to(kernel_device)
+    prune.l1_unstructured(layer.conv, "weight", amount=0.5)
+    for _ in range(2):
+        layer(torch.randn(2, 8, 3, 3, device=kernel_device)).square().sum().backward()
+    assert torch.equal(layer.conv.weight_orig.grad != 0, layer.conv.weight_mask.bool())
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_shared_input_leaves_the_callers_gradient_alone(frozen, kernel_device):
+    block = Bottleneck(32, 8, 1).to(kernel_device)
+    block = freeze_bn(block) if frozen else block
+    x = torch.randn(2, 32, 4, 4, device=kernel_device).bfloat16()
+    x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
+    with torch.autocast(kernel_device.type, torch.bfloat16):
+        y = block(x)
+    upstream = torch.randn_like(y)
+    kept = upstream.clone()
+    first, second = (torch.autograd.grad(y, x, upstream, retain_graph=True)[0] for _ in range(2))
+    assert torch.equal(upstream, kept)
+    assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_nan_gets_through_a_folded_norm(size, dtype, kernel_device):
+    layer = freeze_bn(ConvReLU(64, 64, size, eps=1e-5)).to(kernel_device, dtype)
+    x = torch.randn(8, 64, 14, 14, device=kernel_device, dtype=dtype)
+    x[1, 2, 3, 4] = float("nan")
+    assert layer(x)[1, :, 3, 4].isnan().all()
+    assert fused.add_relu(layer.term(x.nan_to_num()), x)[1, 2, 3, 4].isnan()
+
+
+def test_new_weights_take_effect_after_inference(kernel_device):
+    layer, donor = (ConvReLU(8, 8, 1, eps=0.01).to(kernel_device) for _ in range(2))
+    x = torch.randn(2, 8, 3, 3, device=kernel_device)
+    donor(x)
+    with torch.inference_mode():
+        freeze_bn(layer)(x)
+    layer.load_state_dict(donor.state_dict())
+    close(layer(x), donor.eval()(x))
+    assert_follows_reference(layer, x)
+
+
+def test_frozen_norm_stays_frozen_and_keeps_its_eps():
+    norm = nn.BatchNorm2d(4, eps=0.5)
+    x = torch.randn(8, 4, 3, 3)
+    norm(x * 3 + 1)
+    frozen = freeze_bn(norm).train()
+    state = copy.deepcopy(frozen.state_dict())
+    close(frozen(x), norm.eval()(x))
+    close(frozen.state_dict(), state)
+    assert isinstance(frozen, FrozenBatchNorm2d)
+    assert not list(frozen.parameters())

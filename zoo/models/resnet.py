@@ -1,0 +1,90 @@
+"""ResNet-18 and ResNet-50, as torchvision has them."""
+
+from torch import Tensor, nn
+
+from zoo.layers import fused
+from zoo.layers.conv import conv2d
+from zoo.layers.fused import Shared, Term
+from zoo.layers.pooling import AdaptiveAvgPool2d, MaxPool2d
+from zoo.models.base import ImageModel
+
+
+def _downsample(inputs: int, outputs: int, stride: int) -> nn.Sequential | None:
+    if stride == 1 and inputs == outputs:
+        return None
+    return nn.Sequential(conv2d(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
+
+
+def _shortcut(x: Tensor, downsample: nn.Sequential | None) -> Term | Tensor:
+    return x if downsample is None else Term(x, downsample[0], downsample[1])
+
+
+class BasicBlock(nn.Module):
+    expansion = 1
+
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = conv2d(inputs, width, 3, stride), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = conv2d(width, width, 3), nn.BatchNorm2d(width)
+        self.downsample = _downsample(inputs, width, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = fused.relu(Term(x, self.conv1, self.bn1))
+        return fused.add_relu(Term(y, self.conv2, self.bn2), _shortcut(x, self.downsample))
+
+
+class Bottleneck(nn.Module):
+    expansion = 4
+
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        outputs = width * self.expansion
+        self.conv1, self.bn1 = conv2d(inputs, width, 1), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = conv2d(width, width, 3, stride), nn.BatchNorm2d(width)
+        self.conv3, self.bn3 = conv2d(width, outputs, 1), nn.BatchNorm2d(outputs)
+        self.downsample = _downsample(inputs, outputs, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        shared = Shared(x)
+        y = fused.relu(Term(shared, self.conv1, self.bn1))
+        y = fused.relu(Term(y, self.conv2, self.bn2))
+        shortcut = _shortcut(shared.tensor, self.downsample)
+        return fused.add_relu(Term(y, self.conv3, self.bn3), shortcut)
+
+
+class ResNet(ImageModel):
+    stages = ("conv1", "bn1", "layer1", "layer2", "layer3", "layer4")
+
+    def __init__(
+        self, block: type[BasicBlock | Bottleneck], depths: tuple[int, ...], num_classes: int = 1000
+    ) -> None:
+        super().__init__()
+
+        def stage(inputs: int, width: int, stride: int, depth: int) -> nn.Sequential:
+            first = block(inputs, width, stride)
+            return nn.Sequential(first, *(block(width * grown, width, 1) for _ in range(depth - 1)))
+
+        grown = block.expansion
+        self.conv1, self.bn1 = conv2d(3, 64, 7, 2), nn.BatchNorm2d(64)
+        self.maxpool = MaxPool2d(3, 2, 1)
+        self.layer1 = stage(64, 64, 1, depths[0])
+        self.layer2 = stage(64 * grown, 128, 2, depths[1])
+        self.layer3 = stage(128 * grown, 256, 2, depths[2])
+        self.layer4 = stage(256 * grown, 512, 2, depths[3])
+        self.avgpool = AdaptiveAvgPool2d(1)
+        self.fc = nn.Linear(512 * grown, num_classes)
+        self.initialise()
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.check(x)
+        x = fused.relu_pool(Term(x, self.conv1, self.bn1), self.maxpool)
+        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
+        return self.fc(self.avgpool(x).flatten(1))
+
+
+def resnet18(num_classes: int = 1000) -> ResNet:
+    return ResNet(BasicBlock, (2, 2, 2, 2), num_classes)
+
+
+def resnet50(num_classes: int = 1000) -> ResNet:
+    return ResNet(Bottleneck, (3, 4, 6, 3), num_classes)

@@ -1,0 +1,81 @@
+"""ShuffleNet v1 in the form, and with the keys, that its authors at Megvii released."""
+
+from torch import Tensor, nn
+
+from zoo.errors import UserError
+from zoo.layers import fused
+from zoo.layers.conv import conv2d
+from zoo.layers.fused import Normed, Shared, Term
+from zoo.layers.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
+from zoo.models.base import ImageModel
+
+# The first stage's width at 1.0×, by group count. It doubles in each later stage.
+STAGE_WIDTH = {1: 144, 2: 200, 3: 240, 4: 272, 8: 384}
+_UNITS = (4, 8, 4)
+_WIDTHS = (0.5, 1.0, 1.5, 2.0)
+
+
+class Unit(nn.Module):
+    def __init__(self, inputs: int, outputs: int, groups: int, first_groups: int) -> None:
+        super().__init__()
+        middle, stride = outputs // 4, 1 if inputs == outputs else 2
+        made = outputs if stride == 1 else outputs - inputs
+        # Megvii's shuffle is the inverse of torch's.
+        self.inputs, self.shuffle = inputs, middle // groups if groups > 1 else 1
+        self.branch_main_1 = nn.Sequential(
+            conv2d(inputs, middle, 1, groups=first_groups),
+            nn.BatchNorm2d(middle),
+            nn.ReLU(),
+            conv2d(middle, middle, 3, stride, groups=middle),
+            nn.BatchNorm2d(middle),
+        )
+        self.branch_main_2 = nn.Sequential(
+            conv2d(middle, made, 1, groups=groups), nn.BatchNorm2d(made)
+        )
+        self.branch_proj = AvgPool2d(3, 2, 1) if stride == 2 else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        shared, (reduce, reduce_bn, _, depthwise, depthwise_bn) = Shared(x), self.branch_main_1
+        y = fused.depthwise(Term(shared, reduce, reduce_bn), depthwise, depthwise_bn)
+        branch = Term(y, self.branch_main_2[0], self.branch_main_2[1], self.shuffle)
+        if self.branch_proj is None:
+            return fused.add_relu(branch, shared.tensor)
+        return fused.relu_cat([Normed(self.branch_proj(shared.tensor), self.inputs), branch])[0]
+
+
+class ShuffleNet(ImageModel):
+    """`groups` is 1, 2, 3, 4 or 8, and `width` is 0.5, 1, 1.5 or 2."""
+
+    heads = ("classifier.0",)
+
+    def __init__(self, num_classes: int = 1000, groups: int = 3, width: float = 1.0) -> None:
+        super().__init__()
+        if groups not in STAGE_WIDTH or width not in _WIDTHS:
+            raise UserError(
+                f"shufflenet has groups {tuple(STAGE_WIDTH)} and widths {_WIDTHS}, "
+                f"not groups={groups} with width={width}."
+            )
+        outputs = int(STAGE_WIDTH[groups] * width)
+        if outputs % (4 * groups):
+            raise UserError(
+                f"At width={width}, {groups} groups do not divide shufflenet's bottleneck of "
+                f"{outputs / 4:g} channels. Use width 1 or 2, or 1, 3 or 8 groups."
+            )
+        inputs = {0.5: {3: 12, 8: 16}.get(groups, 24), 2.0: 48}.get(width, 24)
+        self.first_conv = nn.Sequential(conv2d(3, inputs, 3, 2), nn.BatchNorm2d(inputs))
+        self.maxpool = MaxPool2d(3, 2, 1)
+        self.features = nn.Sequential()
+        for units in _UNITS:
+            for _ in range(units):
+                self.features.append(Unit(inputs, outputs, groups, groups if self.features else 1))
+                inputs = outputs
+            outputs *= 2
+        self.stages = ("first_conv", *(f"features.{i}" for i in range(len(self.features))))
+        self.globalpool = AdaptiveAvgPool2d(1)
+        self.classifier = nn.Sequential(nn.Linear(inputs, num_classes, bias=False))
+        self.initialise()
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.check(x)
+        x = fused.relu_pool(Term(x, self.first_conv[0], self.first_conv[1]), self.maxpool)
+        return self.classifier(self.globalpool(self.features(x)).flatten(1))
