@@ -3,7 +3,7 @@ defaults:
   - images
   - _self_
 
-root: ???
+root: imagenet
 image_size: 224
 batch_size: 256
 min_scale: 0.08

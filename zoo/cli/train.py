@@ -27,8 +27,10 @@ from zoo.cli.config import Config, expand_sweep, flatten, split_arguments
 from zoo.cli.train_config import Plan, plan_run
 from zoo.data.images import ImageData
 from zoo.data.text import TextData
+from zoo.data.text_corpus import recover_vocabulary
 from zoo.errors import UserError
 from zoo.models.base import ImageModel
+from zoo.models.qrnn import SHAPE_OPTIONS
 from zoo.ops import kernels
 from zoo.tasks.base import Task
 from zoo.tasks.classification import ClassificationTask, Objective
@@ -114,6 +116,8 @@ def _run(plan: Plan) -> Outcome:
         settings = {key: value for key, value in flatten(config) if key != "out"}
         outcome = train(trainer, task, data, folder, template, settings)
 
+    if not task.position.step and not outcome.status:
+        raise UserError("No step was taken. Raise trainer.max_time.")
     if plan.changes and task.position.step == plan.start_step and not outcome.status:
         limit = "early_stopping" if outcome.stopped_early else "trainer.max_epochs"
         raise UserError(f"This run has finished. To apply {plan.changes[0]}, raise {limit} too.")
@@ -221,13 +225,21 @@ def _language_task(
     if config["freeze"]:
         raise UserError("freeze= names a stage of an image model. Leave it out.")
     source = resumed or weights
-    data = TextData(**config["data"], vocabulary=source.vocabulary if source else None)
+    known = None
+    if source:
+        size = source.options["num_classes"]
+        known = recover_vocabulary(source.vocabulary, config["data"]["root"], size)
+        shape = {key: source.options[key] for key in SHAPE_OPTIONS if key in source.options}
+        if changed := [f"model.{k}={v}" for k, v in shape.items() if options.get(k) != v]:
+            log.warning("The weights fix %s.", ", ".join(changed))
+        options = {**options, **shape}
+    data = TextData(**config["data"], vocabulary=known)
     log.info("Data: %s", data.describe())
     options = {**options, "num_classes": len(data.vocabulary)}
     model, options = assemble(
         config["model"]["name"], weights, frozen_bn=config["frozen_bn"], **options
     )
-    return LanguageTask(model, recipe, vocabulary=data.vocabulary), data, options  # type: ignore[arg-type]
+    return LanguageTask(model, recipe, data.vocabulary, data.batch_size), data, options
 
 
 def _print_ending(outcome: Outcome, task: Task, folder: Path) -> None:

@@ -34,6 +34,8 @@ _FIXED = (
     "data.batch_size",
     "data.image_size",
     "data.tokens",
+    "data.steps",
+    "data.max_vocabulary",
     "data.split_seed",
     "data.val_fraction",
     "data.test_fraction",

@@ -95,6 +95,10 @@ class Task(LightningModule):
         """Figures of the latest evaluation, for TensorBoard."""
         return {}
 
+    def texts(self) -> dict[str, str]:
+        """Text from the latest validation, for TensorBoard."""
+        return {}
+
     @cached_property
     def epoch_batches(self) -> int:
         return int(self.trainer.num_training_batches)
@@ -126,11 +130,6 @@ class Task(LightningModule):
         self.begin()
         self.stepper = TrainStep(self.loss, self._optimizer, self.recipe, self.ranks)
         self._averager = Averager(self._changing(), self.recipe.average)
-
-    def on_train_start(self) -> None:
-        if self._resumed:
-            self._restore(self._resumed)
-            self._resumed = None
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         position = self.position
@@ -220,7 +219,11 @@ class Task(LightningModule):
         self.position = Position(**state["position"])
         self._resumed = state
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
+    def restore(self) -> None:
+        """Load what `resume` was given, once the optimiser exists and the data's size is known."""
+        state, self._resumed = self._resumed, None
+        if state is None:
+            return
         if (state["world_size"], state["epoch_batches"]) != (self.ranks.size, self.epoch_batches):
             raise UserError(
                 f"This run had {state['epoch_batches']} batches an epoch on {state['world_size']} "

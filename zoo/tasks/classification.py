@@ -59,7 +59,9 @@ class ClassificationTask(Task):
         self.objective = objective or Objective()
         alphas = {v2.MixUp: self.objective.mixup, v2.CutMix: self.objective.cutmix}
         self._mixers = [
-            mixer(alpha=alpha, num_classes=len(classes)) for mixer, alpha in alphas.items() if alpha
+            mixer(alpha=float(alpha), num_classes=len(classes))
+            for mixer, alpha in alphas.items()
+            if alpha
         ]
         self._examples: tuple[Tensor, Tensor, Tensor] | None = None
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loops import _TrainingEpochLoop
 
 from zoo.tasks.base import Task
@@ -29,6 +30,9 @@ def follow(trainer: Trainer, task: Task) -> None:
     """Have `trainer.fit` go on from `task.position`."""
     trainer.fit_loop.epoch_loop = _EpochLoop(trainer, task)
     trainer.fit_loop.epoch_progress.increment_by(task.position.epoch)
+    # First, so that a resume that is refused has written nothing.
+    restore = LambdaCallback(on_train_start=lambda *_: task.restore())
+    trainer.callbacks.insert(0, restore)  # type: ignore[attr-defined]
 
 
 class _EpochLoop(_TrainingEpochLoop):

@@ -102,6 +102,11 @@ class Monitor(Callback):
         self._scored_step = task.position.step
         log.info("%s: %s", self._epoch_label(task.position.step), format_metrics(task.metrics))
         self._write({k: v for k, v in task.metrics.items() if k != "val/count"}, self._scored_step)
+        if self._writer:
+            for tag, text in task.texts().items():
+                # TensorBoard reads Markdown, in which an indented block stays as it is.
+                block = "\n".join(f"    {line}" for line in text.splitlines())
+                self._writer.add_text(tag, block, self._scored_step)
         if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_PICTURES:
             self._draw()
 

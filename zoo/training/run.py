@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from zoo.errors import UserError
 from zoo.ops.backend import describe_kernels
 from zoo.tasks.base import Task
-from zoo.training.folder import checkpoint_file, write_config, write_metrics
+from zoo.training.folder import checkpoint_file, write_metrics
 from zoo.training.loop import Data, Feed, follow
 from zoo.training.monitor import Monitor
 from zoo.training.precision import precision_name
@@ -73,8 +73,6 @@ def train(
     precision = precision_name(task.recipe.dtype)
     log.info("Device: %s%s, %s, CUDA graphs %s", device.type, ranks, precision, graphs)
     log.info("%s", describe_kernels(device))
-    if folder:
-        write_config(folder, template.config)
 
     trainer.callbacks += [monitor, saver]  # type: ignore[attr-defined]
     follow(trainer, task)

@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from zoo.tasks.base import Task
-from zoo.training.folder import checkpoint_file, write_metrics
+from zoo.training.folder import checkpoint_file, write_config, write_metrics
 from zoo.training.meter import Diverged
 from zoo.weights.checkpoint import Checkpoint, write_checkpoint
 
@@ -72,6 +72,8 @@ class Saver(Callback):
         if threading.current_thread() is threading.main_thread():
             for number in _STOP_SIGNALS:
                 signal.signal(number, self._note_signal)
+        if self._folder:
+            write_config(self._folder, self._template.config)
         self._saved_at = time.monotonic()
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]

@@ -1,0 +1,52 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from zoo.tasks.classification import ClassificationTask, Objective
+from zoo.training.recipe import Recipe
+from zoo.weights.preprocessing import Preprocessing
+
+
+class Fixed(nn.Module):
+    def __init__(self, output):
+        super().__init__()
+        self.output = output
+
+    def forward(self, images):
+        return self.output
+
+
+def make_task(output, classes=6, **objective):
+    names = [f"${index}^{{$" for index in range(classes)]
+    return ClassificationTask(
+        Fixed(output), Recipe(), names, Preprocessing(), Objective(**objective)
+    )
+
+
+def test_auxiliary_heads_weigh_three_tenths():
+    heads, labels = torch.randn(3, 4, 6).unbind(), torch.arange(4)
+    total, figures = make_task(heads, label_smoothing=0.1).loss(torch.empty(0), labels)
+    main, *others = (F.cross_entropy(head, labels, label_smoothing=0.1) for head in heads)
+    torch.testing.assert_close(total, main + 0.3 * sum(others))
+    torch.testing.assert_close(figures["loss"], main)
+
+
+@pytest.mark.parametrize("mixer", ["mixup", "cutmix"])
+def test_mixed_targets_match_the_mixed_pixels(mixer):
+    labels = torch.tensor([0, 1])
+    images = labels.float().view(2, 1, 1, 1).repeat(1, 3, 16, 16)
+    mixed, targets, _ = make_task(None, 2, **{mixer: 5.0}).prepare((images, labels))
+    torch.testing.assert_close(mixed.mean((1, 2, 3)), targets[:, 1])
+    assert 0 < targets[0, 1] < 1
+    assert mixed.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_scores_and_pictures():
+    task = make_task(torch.arange(6.0).flip(0).repeat(3, 1))
+    task.sums = task.score(torch.randn(3, 3, 8, 8), torch.tensor([0, 4, 5]))
+    assert task.summarise(task.sums) == pytest.approx({"top1": 1 / 3, "top5": 2 / 3})
+    assert task.sums["confusion"].nonzero().tolist() == [[0, 0], [4, 0], [5, 0]]
+    gallery = task.pictures()["val/predictions"]
+    gallery.draw_without_rendering()  # Class names are text, and not broken TeX.
+    assert [axes.title.get_color() for axes in gallery.axes] == ["green", "red", "red"]

@@ -1,0 +1,92 @@
+"""Whole runs on a GPU, with the kernels and graphs on."""
+
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.training.harness import (
+    after_batch,
+    assert_same_run,
+    events,
+    last,
+    metrics,
+    run_ranks,
+    signal_after,
+    train,
+)
+
+pytestmark = pytest.mark.gpu
+
+A, B = Path("a"), Path("b")
+GPU = ["trainer.accelerator=cuda", "kernels=cuda", "trainer.deterministic=true"]
+
+
+def googlenet(images):
+    return [*(arg for arg in images if not arg.startswith("model")), "model=googlenet"]
+
+
+@pytest.fixture(params=["googlenet", "qrnn"])
+def gpu_run(request, images, text):
+    return [*(text if request.param == "qrnn" else googlenet(images)), *GPU, "trainer.max_epochs=3"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [["precision=bf16"], ["precision=fp16", "trainer.accumulate_grad_batches=2"]],
+    ids=["bf16", "fp16-accumulated"],
+)
+def test_graphed_training_equals_ungraphed(gpu_run, options):
+    graphs = []
+    with after_batch(12, lambda task: graphs.append(task.stepper.graph_count)):
+        assert train(*gpu_run, *options, "out=a") == 0
+    assert graphs[0] >= 1
+    assert train(*gpu_run, *options, "out=b", "cuda_graph=false") == 0
+    assert_same_run(A, B)
+    # Equal validation curves show that no replay left a stale cache behind.
+    curves = [[event.value for event in events(folder).Scalars("val/loss")] for folder in (A, B)]
+    assert curves[0] == curves[1]
+    assert events(A).Scalars("system/gpu_memory_gb")[-1].value > 0
+
+
+def test_resume_is_exact_with_graphs(gpu_run):
+    run = [*gpu_run, "precision=fp16", "average.mode=ema"]
+    assert train(*run, "out=a") == 0
+    with signal_after(6):
+        assert train(*run, "out=b") == 143
+    assert train("resume=b") == 0
+    assert_same_run(B, A)
+
+
+def test_nccl_with_one_rank_equals_no_ddp(images):
+    run = [*images, *GPU]
+    assert run_ranks(["train", *run, "trainer.strategy=ddp", "out=a"], 1, method="spawn") == [0]
+    assert train(*run, "out=b") == 0
+    # A batch of four scales the summed gradients by a power of two, which changes no bit.
+    torch.testing.assert_close(last(A).state_dict, last(B).state_dict)
+
+
+def test_two_gloo_ranks_share_the_card_and_resume(gpu_run):
+    run = ["train", *gpu_run, "trainer.devices=[0,0]", "data.batch_size=2", "out=a"]
+    assert run_ranks(run, signals={0: (6, signal.SIGTERM)}, method="spawn")[0] == 143
+    assert run_ranks(["train", "resume=a"], method="spawn") == [0, 0]
+    assert last(A).training["position"] == {"epoch": 3, "batch": 0, "step": 12}
+    assert last(A).training["world_size"] == 2
+
+
+def test_sync_batchnorm_gives_the_statistics_of_the_joined_batch(images):
+    run = [*images, *GPU, "precision=fp32", "data.augment=none", "trainer.max_steps=1"]
+    two = ["trainer.devices=[0,0]", "trainer.sync_batchnorm=true", "data.batch_size=8"]
+    assert run_ranks(["train", *run, *two, "out=a"], method="spawn") == [0, 0]
+    assert train(*run, "data.batch_size=16", "out=b") == 0
+    statistics = [{k: v for k, v in last(f).state_dict.items() if "running" in k} for f in (A, B)]
+    torch.testing.assert_close(*statistics, rtol=0.02, atol=5e-3)
+    assert metrics(A)["val/count"] == 5
+
+
+def test_compile_trains_inside_the_graph(text):
+    run = [*text, *GPU, "trainer.deterministic=false"]
+    assert train(*run, "out=a", "compile=true") == 0
+    assert train(*run, "out=b") == 0
+    assert metrics(A)["val/loss"] == pytest.approx(metrics(B)["val/loss"], rel=0.05)

@@ -1,0 +1,149 @@
+"""What a run prints and writes."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from tensorboard.plugins.hparams import metadata
+
+from tests.training.harness import EPOCH_BATCHES, after_batch, events, last, metrics, train
+from zoo.cli import main
+from zoo.weights.checkpoint import read_checkpoint
+
+A, B = Path("a"), Path("b")
+
+
+def test_the_run_folder_and_closing_lines(run, capsys):
+    images = "model=qrnn" not in run
+    folder = Path("é [1], epoch=1 ${x}")
+    args = [*run, f"out={folder}", "average.mode=ema", "trainer.enable_progress_bar=true"]
+    assert main(["train", *args]) == 0
+    output = capsys.readouterr()
+    assert f"eval ckpt='{folder}'" in output.out
+    assert f"tensorboard --logdir '{folder}'" in output.out
+    assert all(word in output.err for word in ("Kernels:", "/s", "left"))
+
+    score = "top1" if images else "perplexity"
+    assert set(metrics(folder)) == {"val/loss", "val/count", f"val/{score}"}
+    assert yaml.safe_load((folder / "config.yaml").read_text()) == last(folder).config
+    assert (
+        torch.load(folder / "checkpoints" / "best.ckpt", weights_only=True)["format_version"] == 1
+    )
+
+    board = events(folder)
+    speed = f"system/{'images' if images else 'tokens'}_per_second"
+    for tag in ("train/loss", "train/lr", "train/grad_norm", speed):
+        assert len(board.Scalars(tag)) == 2 * EPOCH_BATCHES
+    assert board.Scalars(f"best/{score}")[-1].value == pytest.approx(
+        metrics(folder)[f"val/{score}"]
+    )
+    assert metadata.SESSION_START_INFO_TAG in board.PluginTagToContent("hparams")
+    assert set(board.Tags()["images"]) == (
+        {"val/predictions", "val/confusion"} if images else set()
+    )
+
+    # Evaluation needs nothing else: neither the image size nor which weights were scored.
+    assert main(["eval", f"ckpt={folder}", "out=b", "trainer.accelerator=cpu"]) == 0
+    assert {key: metrics(B)[key] for key in metrics(folder)} == pytest.approx(metrics(folder))
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        (["trainer.max_steps=3"], [3]),
+        (["trainer.max_epochs=3", "trainer.check_val_every_n_epoch=2"], [8, 12]),
+        (["trainer.max_time={microseconds:1}", "trainer.check_val_every_n_epoch=2"], [1]),
+        (["trainer.accumulate_grad_batches=3", "trainer.val_check_interval=2"], [1, 2, 3, 4]),
+    ],
+)
+def test_every_run_ends_with_a_validation(text, options, steps):
+    assert train(*text, *options, "out=a") == 0
+    assert [event.step for event in events(A).Scalars("val/loss")] == steps
+    assert last(A).training["position"]["step"] == steps[-1]
+
+
+def test_a_run_without_validation_still_saves(text):
+    assert train(*text, "trainer.limit_val_batches=0", "out=a") == 0
+    assert read_checkpoint(A).training["position"]["epoch"] == 2
+
+
+def test_fine_tuning_leaves_frozen_parts_alone(images):
+    assert train(*images, "trainer.max_steps=2", "out=a") == 0
+    tuning = ["weights=a", "frozen_bn=true", "freeze=stage2", "trainer.max_steps=2"]
+    assert train(*images, *tuning, "out=b") == 0
+    assert train("resume=b", "trainer.max_steps=3") == 0
+    before, after = last(A).state_dict, last(B).state_dict
+    changed = {key for key in after if not torch.equal(before[key], after[key])}
+    assert {key.split(".")[0] for key in changed} == {"stage3", "stage4", "conv5", "fc"}
+    assert all(after[key].ndim > 1 for key in changed - {"fc.bias"})
+
+
+def test_a_sweep_makes_a_folder_for_each_job(text, capsys):
+    assert train("--multirun", *text, "optim.lr=0.01,0.02", "trainer.max_steps=1", "out=a") == 0
+    assert [last(folder).config["optim"]["lr"] for folder in sorted(A.iterdir())] == [0.01, 0.02]
+    assert "1-optim.lr=0.02: perplexity" in capsys.readouterr().out
+
+
+def test_running_out_of_memory_names_the_keys(run, capsys):
+    def exhaust(_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    with after_batch(1, exhaust):
+        assert train(*run, "out=a") == 1
+    error = capsys.readouterr().err
+    assert "data.batch_size" in error and "trainer.accumulate_grad_batches" in error
+    assert train(*run, "out=a", "trainer.max_steps=1") == 0
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("model=googelnet", "googlenet"),
+        ("data.batchsize=3", "data.batch_size"),
+        ("optim.lr=fast", "number"),
+        ("optim.lr=-1", "optim.lr"),
+        ("optim.lr=1,2", "--multirun"),
+        ("precision=16", "fp16"),
+        ("kernels=fast", "reference"),
+        ("freeze=stage9", "stage4"),
+        ("model.width=0.7", "width"),
+        ("data.image_size=0", "image_size"),
+        ("trainer.max_epochs=0", "trainer.max_epochs"),
+        ("trainer.devices=0", "trainer.devices"),
+        ("+trainer.precision=16", "precision=bf16"),
+        ("+trainer.profilr=simple", "profiler"),
+        ("resume=nowhere", "nowhere"),
+    ],
+)
+def test_a_mistake_is_named_before_any_work(images, capsys, mistake, message):
+    assert train(*images, mistake) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert not Path("runs").exists()
+
+
+def test_evaluation_with_no_weights_is_an_error(capsys):
+    assert main(["eval", "model=resnet18"]) == 1
+    assert "weights" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_compile_trains_alike(text):
+    assert train(*text, "out=a", "compile=true") == 0
+    assert train(*text, "out=b") == 0
+    assert math.isclose(metrics(A)["val/loss"], metrics(B)["val/loss"], rel_tol=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "top1"),
+    {
+        **{"googlenet": 0.75, "shufflenet": 0.7, "shufflenet_v2": 0.7},
+        **dict.fromkeys(["googlenet_v1", "googlenet_v2", "resnet18", "resnet50"], 0.6),
+        **dict.fromkeys(["alexnet", "overfeat", "vgg11", "vgg19"], 0.4),
+    }.items(),
+)
+def test_each_model_learns_the_sample(model, top1):
+    assert train(f"model={model}", "out=a") == 0
+    assert metrics(A)["val/top1"] >= top1

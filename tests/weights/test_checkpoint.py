@@ -1,0 +1,57 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import zoo
+from zoo.cli import main
+from zoo.errors import UserError
+from zoo.weights.checkpoint import read_checkpoint, replacing, write_checkpoint
+from zoo.weights.preprocessing import Preprocessing
+
+# Written by release 0.1.0, in the middle of an epoch. Every later release must read it as it is.
+VERSION_1 = Path(__file__).with_name("version-1.ckpt")
+TEXT = "the quick brown fox jumps over the lazy dog\n" * 20
+
+
+def test_version_1_gives_the_same_outputs():
+    logits, _ = zoo.load(VERSION_1)(torch.tensor([[1], [2], [3]]))
+    assert logits[-1, 0, :3].tolist() == pytest.approx([0.02188, 0.02205, 0.00858], abs=1e-4)
+
+
+def test_version_1_resumes(tmp_path):
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    assert read_checkpoint(VERSION_1).training["position"] == {"epoch": 0, "batch": 3, "step": 3}
+    assert main(["train", f"resume={VERSION_1}", f"data.root={text}", f"out={tmp_path}"]) == 0
+    assert read_checkpoint(tmp_path).training["position"]["epoch"] == 1
+
+
+def test_preprocessing_is_saved_as_primitives(tmp_path):
+    preprocessing, file = Preprocessing(size=32, bgr=True), tmp_path / "a.ckpt"
+    write_checkpoint(replace(read_checkpoint(VERSION_1), preprocessing=preprocessing), file)
+    assert torch.load(file, weights_only=True)["preprocessing"]["size"] == 32
+    assert read_checkpoint(file).preprocessing == preprocessing
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"format_version": 2}, "format 2.*Upgrade"), ({"format": None}, "not a fusezoo checkpoint")],
+)
+def test_other_formats_are_refused(tmp_path, change, message):
+    torch.save(torch.load(VERSION_1, weights_only=True) | change, tmp_path / "a.ckpt")
+    with pytest.raises(UserError, match=message):
+        read_checkpoint(tmp_path / "a.ckpt")
+
+
+def test_an_empty_folder_is_named(tmp_path):
+    with pytest.raises(UserError, match="holds no checkpoint"):
+        read_checkpoint(tmp_path)
+
+
+def test_an_interrupted_write_changes_nothing(tmp_path):
+    (file := tmp_path / "a").write_bytes(b"old")
+    with pytest.raises(KeyboardInterrupt), replacing(file) as stream:
+        stream.write(b"new")
+        raise KeyboardInterrupt
+    assert [(path, path.read_bytes()) for path in tmp_path.iterdir()] == [(file, b"old")]
