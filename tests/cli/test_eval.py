@@ -74,6 +74,7 @@ def test_the_runs_own_test_figures_join_its_metrics(run):
     shutil.copytree(run.folder, "run")
     metrics = evaluate("ckpt=run", "split=test", f"data.root={run.data}/")
     assert metrics["test/count"] == 6
+    del metrics["test/images_per_s"]
     assert json.loads(Path("run/metrics.json").read_text()) == {"val/loss": 123.0, **metrics}
 
 

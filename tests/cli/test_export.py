@@ -50,6 +50,7 @@ def test_onnx_takes_any_batch_and_carries_its_description(run, onnxruntime):
     assert b"site-packages" not in (run.folder / "model.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_torch_export_needs_nothing_of_ours(run):
     assert main(["export", f"ckpt={run.folder}", "out=new/mine.pt2"]) == 0
     images = torch.randn(5, 3, 32, 32)
