@@ -61,7 +61,7 @@ class ShuffleNet(nn.Module):
 
     def __init__(self, num_classes: int = 1000, groups: int = 3, width: float = 1.0) -> None:
         super().__init__()
-        channels = {0.5: 16 if groups == 8 else 12, 2.0: 48}.get(width, 24)
+        channels = {0.5: {3: 12, 8: 16}.get(groups, 24), 2.0: 48}.get(width, 24)
         self.first_conv = nn.Sequential(
             nn.Conv2d(3, channels, 3, 2, 1, bias=False),
             nn.BatchNorm2d(channels),

@@ -1,0 +1,2 @@
+# The keys of `zoo doctor`; `zoo doctor --help` explains them.
+op: null

@@ -1,0 +1,51 @@
+"""Which kernels a step launches, and how long each takes."""
+
+import re
+from collections import defaultdict
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from zoo.bench.timing import Work, synchronize
+from zoo.bench.turns import Turns
+from zoo.bench.workers import Record
+
+_CALLS = 3
+_NAME_LENGTH = 120
+
+
+def profile_kernels(work: Work, device: torch.device, turns: Turns) -> Record:
+    """Profile `work`. A CPU has operators in place of kernels, each with its own time only.
+
+    The profiler slows every later launch of this process, so it comes after all the timings.
+    """
+    on_gpu = device.type == "cuda"
+    activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
+    with profile(activities=[activity]) as profiler, turns.timing():
+        for _ in range(_CALLS):
+            work()
+        synchronize(device)
+    events = sorted(profiler.events(), key=lambda event: event.time_range.start)
+    if on_gpu:
+        events = [event for event in events if event.device_type == DeviceType.CUDA]
+    # The last call is the warmest.
+    events = events[len(events) - round(len(events) / _CALLS) :]
+    launches = [
+        {
+            "kernel": _short_name(event.name),
+            "start_us": round(event.time_range.start - events[0].time_range.start, 1),
+            "us": round(event.time_range.elapsed_us() if on_gpu else event.self_cpu_time_total, 1),
+        }
+        for event in events
+    ]
+    times = defaultdict(list)
+    for launch in launches:
+        times[launch["kernel"]].append(launch["us"])
+    kernels = [{"kernel": k, "calls": len(us), "ms": sum(us) / 1e3} for k, us in times.items()]
+    return {"kernels": sorted(kernels, key=lambda kernel: -kernel["ms"]), "launches": launches}
+
+
+def _short_name(name: str) -> str:
+    name = re.sub(r"^void |\(anonymous namespace\)::|at::native::", "", name)
+    return re.sub(r"\([^()]*\)$", "", name)[:_NAME_LENGTH]
