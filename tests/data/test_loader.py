@@ -24,7 +24,7 @@ from zoo.weights.preprocessing import Preprocessing
 PLAIN_JPEGS = 22
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:The image decoding and encoding", "ignore:.*LeafSpec"
+    "ignore:The image decoding and encoding", "ignore:.*LeafSpec", "ignore:.*returned `None`"
 )
 
 

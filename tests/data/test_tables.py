@@ -19,6 +19,7 @@ TABLES = {
     "quotes and spaces": '"Image", "Kind"\n"001.jpg", café \n002.jpg ,"dog"\na b.PNG,dog'.encode(),
     "more columns": ",Class,n,Id\n1,café,7,001.jpg\n2,dog,8,002.jpg\n3,dog,9,a b.PNG\n".encode(),
     "numbers": "id,breed\n1,café\n2,dog\nA B,dog\n".encode(),
+    "row numbers": "n,id,label\n1,2,dog\n2,1,café\n3,a b,dog\n".encode(),
     "windows paths": "f,l\nC:\\x\\001.JPG,café\nC:\\x\\002.jpg,dog\n./a b.png,dog\n".encode(),
     "repeated": (CLEAN + CLEAN).encode(),
 }
@@ -105,6 +106,7 @@ def test_gaps_and_near_duplicates_are_reported(tmp_path, caplog):
     [
         ("", "No column"),
         ("file,label\nx.jpg,a\n", r"No column .* such as 001\.jpg"),
+        ("file,label,day\n001.jpg,,Monday\n", "gives no label"),
         ("file\n001.jpg\n002.jpg\n", "has no labels"),
         ("file,label\n001.jpg,a\n001.jpg,b\n", "line 3: 001.jpg is listed before"),
         ("file,label,split\n001.jpg,a,train\n002.jpg,b,trian\n", "line 3: the split is 'trian'"),
@@ -116,6 +118,11 @@ def test_gaps_and_near_duplicates_are_reported(tmp_path, caplog):
 def test_errors_say_what_is_missing(tmp_path, table, message):
     with pytest.raises(UserError, match=message):
         read(flat(tmp_path), table)
+
+
+def test_row_numbers_and_odd_spaces_mislead_nothing(tmp_path):
+    found = read(flat(tmp_path, ["0.jpg", "1.jpg"]), ",id,label\n0,1,sea\xa0lion\n1,0,sea  cow\n")
+    assert found == {"0.jpg": "sea cow", "1.jpg": "sea lion"}
 
 
 def test_an_ambiguous_name_is_not_guessed(tmp_path):

@@ -90,7 +90,9 @@ def compare(
         result = {"uncached": epochs(_Clock(warm_up), 2, cache_gb=0).rate}
         if where.type == "cuda":
             result["cpu_decoder"] = epochs(_Clock(warm_up), 1, cache_gb=0, decoder="cpu").rate
-        cached = epochs(_Clock(steps, time_step=True), 4 if where.type == "cuda" else 2)
+        # The second epoch decodes what sat the first one out, and the third ends the workers.
+        filling, count = (2 * steps + warm_up, 5) if where.type == "cuda" else (steps, 2)
+        cached = epochs(_Clock(filling, time_step=True), count)
         result |= {"cached": cached.rate, "bare_step": cached.step_rate}
         result["loader"] = _loader_rate(data(cache_gb=0), where)
         clock = _Clock(warm_up)
@@ -157,10 +159,10 @@ class _Clock(Callback):
         size = len(batch[0])
         self.rate = (self._steps - self._skip) * size / (_now(module.device) - self._start)
         if self._time_step:
-            start = _now(module.device)
-            for _ in range(self._skip):
+            start, repeats = _now(module.device), int(trainer.num_training_batches)
+            for _ in range(repeats):
                 module.stepper(tuple(batch), True)
-            self.step_rate = self._skip * size / (_now(module.device) - start)
+            self.step_rate = repeats * size / (_now(module.device) - start)
 
 
 def _train_ours(

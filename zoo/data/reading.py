@@ -111,7 +111,7 @@ class Reader:
                 picture = decode(header, reduction)
         if self.view:
             picture = centre_view(picture, self.view)
-        shape = (picture.height, picture.width, 3)[: 2 if picture.mode == "L" else 3]
+        shape = picture.size[::-1] if picture.mode == "L" else (picture.height, picture.width, 3)
         return _Picture(interleaved_row(shape, sample), picture.tobytes())
 
     def _reduction(self, header: Image.Image) -> int:

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice, takewhile
 from pathlib import Path
@@ -26,6 +26,7 @@ MAX_TABLE_BYTES = 1 << 30
 _DELIMITERS = (",", ";", "\t", "|", " ")
 _PREVIEW_ROWS = 1000
 _LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target", "species")
+_FILE_HEADINGS = {"file", "filename", "path", "image", "imageid", "imagename", "photo", "name"}
 _SPLIT_HEADINGS = ("split", "set", "subset", "dataset")
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -55,7 +56,8 @@ def read_label_table(
     preview = [row for _, row in islice(_rows(text, delimiter, table, first_line), _PREVIEW_ROWS)]
     split_column = _find_split_column(header, preview)
     filled = {i for row in preview for i, cell in enumerate(row) if cell}
-    column = _find_label_column(header, filled - {file_column, split_column}, label_column, table)
+    candidates = filled - {file_column, split_column}
+    column = _find_label_column(header, candidates, file_column, label_column, table)
 
     labelled: dict[str, tuple[str, str]] = {}
     absent = []
@@ -185,7 +187,7 @@ def _rows(text: str, delimiter: str, table: Path, first_line: int = 1) -> Iterat
     line = 1
     try:
         for row in reader:
-            cells = [cell.strip().strip("\ufeff\u200b\x1a") for cell in row]
+            cells = [cell.strip().strip("\ufeff\u200b\x1a\0") for cell in row]
             if line >= first_line and any(cells):
                 yield line, cells
             line = reader.line_num + 1
@@ -196,7 +198,7 @@ def _rows(text: str, delimiter: str, table: Path, first_line: int = 1) -> Iterat
 def _find_file_column(text: str, files: _FileIndex, table: Path) -> tuple[str, int]:
     """The delimiter and column under which the most cells name different pictures."""
     for limit in (_PREVIEW_ROWS, None):
-        scores: Counter[tuple[str, int]] = Counter()
+        scores: dict[tuple[str, int], tuple[int, ...]] = {}
         for delimiter in _DELIMITERS:
             columns = defaultdict(set)
             for _, row in islice(_rows(text, delimiter, table), limit):
@@ -205,9 +207,12 @@ def _find_file_column(text: str, files: _FileIndex, table: Path) -> tuple[str, i
             for i, cells in columns.items():
                 # A name with its suffix counts for more than a number, which may be a row's.
                 named = (2 if is_picture(cell) else 1 for cell in cells if files.knows(cell))
-                scores[delimiter, i] = sum(named)
-        if any(scores.values()):
-            return scores.most_common(1)[0][0]
+                if score := sum(named):
+                    headings = {_key(cell) for cell in cells}
+                    hints = (bool(headings & _FILE_HEADINGS), "id" in headings)
+                    scores[delimiter, i] = (score, *hints)
+        if scores:
+            return max(scores, key=scores.__getitem__)
     raise UserError(
         f"No column of {table} names a picture in the folder, such as {files.paths[0]}."
         " It needs a column of file names and a column of labels."
@@ -235,7 +240,7 @@ def _find_split_column(header: list[str], rows: list[list[str]]) -> int | None:
 
 
 def _find_label_column(
-    header: list[str], candidates: set[int], wanted: str | None, table: Path
+    header: list[str], candidates: set[int], file_column: int, wanted: str | None, table: Path
 ) -> int:
     keys = [_key(name) for name in header]
     if wanted is not None:
@@ -245,9 +250,11 @@ def _find_label_column(
             return int(wanted) - 1
         raise unknown_name(f"column of {table}", wanted, header or [str(i + 1) for i in candidates])
     for heading in _LABEL_HEADINGS:
-        if heading in keys and keys.index(heading) in candidates:
+        if heading in keys and keys.index(heading) != file_column:
             return keys.index(heading)
     if len(candidates) == 1:
+        if header:
+            log.warning("The labels are column '%s' of %s.", _cell(header, min(candidates)), table)
         return min(candidates)
     if not candidates:
         raise UserError(f"{table} names the pictures but has no labels. Add a 'label' column.")
@@ -268,4 +275,6 @@ def _label(cell: str) -> str:
     if re.fullmatch(rf"({SYNSET.pattern}( \d+){{4}} ?)+", cell):
         return cell.split()[0]
     # A column of whole numbers with a gap in it comes back from pandas as 3.0.
-    return cell[:-2] if re.fullmatch(r"\d+\.0", cell) else unicodedata.normalize("NFC", cell)
+    if re.fullmatch(r"\d+\.0", cell):
+        return cell[:-2]
+    return unicodedata.normalize("NFC", re.sub(r"[^\S\n]+", " ", cell))
