@@ -15,6 +15,7 @@ data:
   dataset: null
   labels: null
   label_column: null
+  tokens: null
   encoding: null
   image_size: null
   batch_size: null

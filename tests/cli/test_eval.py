@@ -122,6 +122,7 @@ def test_a_language_checkpoint_gives_its_perplexity(tmp_path):
     )
     Path("other.txt").write_text("a fox\n" * 10)
     assert evaluate(f"ckpt={folder}", "data.root=other.txt")["val/count"] == 60
+    assert main(["eval", f"ckpt={folder}", "data.tokens=words"]) == 1
 
 
 @pytest.mark.parametrize(

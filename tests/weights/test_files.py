@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import tarfile
 
 import pytest
 import torch
@@ -65,6 +66,13 @@ def test_a_whole_pickled_model_is_refused(tmp_path):
     torch.save(torch.nn.Linear(2, 2), tmp_path / "whole.pt")
     with pytest.raises(UserError, match=r"would run code.*state_dict\(\)"):
         zoo.create_model("resnet18", weights=tmp_path / "whole.pt")
+
+
+def test_torchs_oldest_format_is_refused_by_name(tmp_path):
+    with tarfile.open(tmp_path / "old.pth", "w") as archive:
+        archive.addfile(tarfile.TarInfo("pickle"))
+    with pytest.raises(UserError, match="oldest format"):
+        zoo.create_model("resnet18", weights=tmp_path / "old.pth")
 
 
 @pytest.mark.parametrize("save", [torch.save, save_file])

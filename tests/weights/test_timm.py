@@ -80,7 +80,7 @@ def test_a_fine_tuned_model_has_its_own_classes(tmp_path, names):
     ("change", "message"),
     [
         ({"architecture": "resnet50"}, "for resnet50, not resnet18. Use model=resnet50"),
-        ({"architecture": "resnetblur18"}, "for resnetblur18, not resnet18"),
+        ({"architecture": "resnetblur18"}, "for resnetblur18, and the zoo has only"),
         ({"global_pool": "max"}, "'max' pooling"),
         ({"label_names": ["one"]}, "1 label names for 1000"),
         ({"pretrained_cfg": {}}, "lacks 'input_size'"),

@@ -163,6 +163,9 @@ def _score_text(
     dtype: torch.dtype,
     device: torch.device,
 ) -> _Result:
+    unit = weights.vocabulary["unit"] if weights.vocabulary else "words"
+    if source.keys.get("tokens") not in (None, unit):
+        raise UserError(f"These weights were trained on {unit}. Leave out data.tokens.")
     start = time.perf_counter()
     root, encoding = source.keys.get("root"), source.keys.get("encoding")
     metrics = language.evaluate(

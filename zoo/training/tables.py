@@ -17,7 +17,7 @@ _NUMBER = re.compile(r"-[0-9.]+")
 def write_csv(file: Path, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     """Write UTF-8, with an apostrophe before any text that a spreadsheet would run as a formula."""
     with replacing(file) as stream:
-        writer = csv.writer(codecs.getwriter("utf-8")(stream, errors="backslashreplace"))
+        writer = csv.writer(codecs.getwriter("utf-8")(stream, "backslashreplace"))
         writer.writerow(header)
         writer.writerows([_format(cell) for cell in row] for row in rows)
 

@@ -16,6 +16,7 @@ from zoo.errors import UserError
 
 _WRAPPER_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net")
 _WRAPPER_PREFIXES = ("module.", "model.", "net.")
+_MAX_WRAPPERS = 3
 _DAMAGED = "It is truncated or is not a weights file: download or copy it again."
 
 
@@ -53,11 +54,10 @@ def read_pickle(path: Path) -> Any:
 
 def extract_state_dict(content: Any, path: Path) -> dict[str, Tensor]:
     """Take the tensors out of the wrappers that training scripts put around them."""
-    while isinstance(content, Mapping):
-        inner = next((k for k in _WRAPPER_KEYS if isinstance(content.get(k), Mapping)), None)
-        if inner is None or content[inner] is content:
-            break
-        content = content[inner]
+    for _ in range(_MAX_WRAPPERS):
+        if isinstance(content, Mapping):
+            inner = (content.get(key) for key in _WRAPPER_KEYS)
+            content = next((value for value in inner if isinstance(value, Mapping)), content)
     if not (
         isinstance(content, Mapping)
         and content
@@ -90,6 +90,8 @@ def _explain(path: Path, error: Exception) -> str:
     called = re.search(r"GLOBAL (\S+)", str(error))
     if called and isinstance(error, pickle.UnpicklingError):
         return f"Refusing {path}: unpickling it would run code ({called[1]}). {mend}"
+    if "legacy .tar format" in str(error):
+        return f"Refusing {path}: torch's oldest format cannot be read safely. {mend}"
     if "TorchScript" in str(error):
         return f"Refusing {path}: it is a TorchScript program, which would run code. {mend}"
     return f"Cannot read {path}. {_DAMAGED}"

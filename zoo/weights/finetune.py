@@ -17,7 +17,7 @@ def freeze(model: ImageModel, upto: str) -> None:
     stages = list(model.stages)
     if upto != "backbone":
         if upto not in stages:
-            raise unknown_name("stage", upto, [*stages, "backbone"])
+            raise unknown_name("stage", str(upto), [*stages, "backbone"])
         stages = stages[: stages.index(upto) + 1]
     for name in stages:
         model.set_submodule(name, freeze_bn(model.get_submodule(name)).requires_grad_(False))

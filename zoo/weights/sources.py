@@ -39,12 +39,16 @@ def read_weights(
     model's pretrained releases.
     """
     if model is not None and model not in list_models():
-        raise unknown_name("model", model, list_models())
+        raise unknown_name("model", str(model), list_models())
     weights = _read_file(model, _locate(model, spec, options or {}))
-    if model not in (None, weights.model) or weights.model not in list_models():
-        mend = f"Use model={weights.model}." if weights.model in list_models() else "We lack that."
+    if weights.model not in list_models():
         raise UserError(
-            f"{spec} holds weights for {weights.model}{f', not {model}' if model else ''}. {mend}"
+            f"{spec} holds weights for {weights.model}, and the zoo has only "
+            f"{', '.join(list_models())}."
+        )
+    if model not in (None, weights.model):
+        raise UserError(
+            f"{spec} holds weights for {weights.model}, not {model}. Use model={weights.model}."
         )
     return weights
 
@@ -76,10 +80,12 @@ def _locate_pretrained(model: str | None, options: Mapping[str, Any]) -> Path:
         return hub.download(timm.PRETRAINED[model], prefer_cache=True)
     if model in torchvision.MODELS:
         return torchvision.download(torchvision.releases(model, options).DEFAULT)
-    own = "Megvii's checkpoint from megvii-model/ShuffleNet-Series" * (model == "shufflenet")
+    file = "a file"
+    if model == "shufflenet":
+        file = "Megvii's checkpoint from megvii-model/ShuffleNet-Series"
     raise UserError(
         f"There are no pretrained weights to download for {model}, only for {choices}. "
-        f"Give {own or 'a file'} as weights=FILE."
+        f"Give {file} as weights=FILE."
     )
 
 
