@@ -120,8 +120,8 @@ def _run_plan(workload: Workload, plan: Plan, settings: Settings, turns: Turns) 
                 for side, record in records.items():
                     if "error" not in record:
                         record |= attempt(_time, subject, side, precision, settings)
-                    release_memory(device)
                     yield record
+                release_memory(device)
         if settings.profile and ours_in:
             found = attempt(_profile, subject, ours_in[0], turns)
             yield _identity(workload, ours_in[0], "profile") | found

@@ -33,7 +33,11 @@ def attempt(measure: Callable[..., Record], *args: Any) -> Record:
     try:
         return measure(*args)
     except Exception as error:
-        return _failure(error)
+        failure = _failure(error)
+    if failure["error"] == OUT_OF_MEMORY:
+        # Only now are its tensors free, and other processes need the room.
+        torch.cuda.empty_cache()
+    return failure
 
 
 def _failure(error: Exception) -> Record:
