@@ -1,0 +1,159 @@
+"""Builds one of our networks beside its plain peer, and compares them with float64."""
+
+import copy
+import statistics
+from collections import defaultdict
+
+import torch
+from torch import nn
+
+from zoo import layers
+from zoo.bench import peers
+from zoo.bench.subjects import calibrate_bn, without_dropout
+from zoo.bench.timing import cuda_math
+from zoo.models import build_model
+from zoo.ops.checks.harness import relative_error
+from zoo.training.precision import autocast
+
+CLASSES = 10
+FORMS = ("train", "eval", "frozen")
+WITH_BN = ("googlenet", "googlenet_v2", "resnet18", "resnet50", "shufflenet", "shufflenet_v2")
+WITHOUT_BN = ("alexnet", "googlenet_v1", "overfeat", "vgg11", "vgg19")
+EVERY_FORM = [(name, form) for name in WITH_BN for form in FORMS]
+EVERY_FORM += [(name, form) for name in WITHOUT_BN for form in FORMS[:2]]
+SHUFFLENET_OPTIONS = [
+    {"groups": groups, "width": width}
+    for groups in (1, 2, 3, 4, 8)
+    for width in (0.5, 1.0, 1.5, 2.0)
+    if groups not in (2, 4) or width in (1.0, 2.0)
+]
+
+_HIDDEN_WIDTHS = (3072, 4096)
+_DRAWS = 8
+# On top of twice the peer's error, which can be near zero by chance.
+_SLACK = {torch.float32: 1e-5, torch.float16: 5e-4, torch.bfloat16: 4e-3}
+
+
+def model_pair(name, form, shape, **options):
+    """Our model and its peer, with the same weights and narrow hidden linear layers."""
+    with torch.device("meta"):
+        pair = [build(name, CLASSES, **options) for build in (build_model, peers.build_peer)]
+        for model in pair:
+            _narrow_hidden_layers(model)
+    return _matched(*(model.to_empty(device="cpu") for model in pair), form, shape)
+
+
+def unit_pair(in_channels, out_channels, groups, form, shape):
+    pair = (home.ShuffleNetUnit(in_channels, out_channels, groups) for home in (layers, peers))
+    return _matched(*pair, form, shape)
+
+
+def _narrow_hidden_layers(model):
+    """The classic classifiers hold 100 M weights, which would only slow the test."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            rows, columns = (64 if n in _HIDDEN_WIDTHS else n for n in layer.weight.shape)
+            layer.__init__(columns, rows, layer.bias is not None)
+
+
+def _matched(ours, peer, form, shape):
+    _randomise(peer, shape)
+    ours.load_state_dict(peer.state_dict())
+    if form == "frozen":
+        ours, peer = layers.freeze_bn(ours), peers.freeze_peer(peer)
+    return [without_dropout(model).train(form != "eval") for model in (ours, peer)]
+
+
+@torch.no_grad()
+def _randomise(peer, shape):
+    """No two channels alike, and a network that amplifies rounding as little as it can.
+
+    BN's positive biases leave about a sixth of the ReLUs off. With half of them off, each layer
+    would multiply an error by 1.2, and a deep network's 16-bit gradients would be noise.
+    """
+    for layer in peer.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.weight.normal_(0, (2 / layer.weight[0].numel()) ** 0.5)
+            if layer.bias is not None:
+                layer.bias.normal_(0, 0.1)
+        elif isinstance(layer, nn.BatchNorm2d):
+            layer.reset_running_stats()
+            layer.weight.uniform_(0.5, 1.0)
+            layer.bias.uniform_(0.5, 1.0)
+    calibrate_bn(peer, torch.randn(shape))
+    for layer in peer.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            # A channel that happened to be flat would otherwise get a huge scale.
+            layer.running_var += 0.1 * layer.running_var.mean()
+
+
+def observe(model, images, dtype):
+    """The outputs of one pass, and by module its gradients and its buffers afterwards."""
+    images = images.detach().requires_grad_(images.requires_grad)
+    seen = defaultdict(list)
+    mixed = dtype if dtype.itemsize == 2 else torch.float32
+    with autocast(images.device, mixed):
+        if not model.training:
+            with torch.no_grad():
+                seen["output without gradients"].append(model(images))
+        result = model(images)
+    outputs = [result] if isinstance(result, torch.Tensor) else list(result)
+    loss = 0
+    for index, output in enumerate(outputs):
+        seen[f"output {index}"].append(output.detach())
+        upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(index)) / 16
+        loss = loss + (output * upstream.to(images.device)).sum()
+    loss.backward()
+    if images.requires_grad:
+        seen["input's gradient"].append(images.grad)
+    # By module, since the gradient of a BN bias ahead of another BN is zero, and alone is noise.
+    for key, parameter in model.named_parameters():
+        if parameter.grad is not None:
+            seen[f"gradients of {key.rpartition('.')[0]}"].append(parameter.grad)
+    for key, value in sorted(model.state_dict().items()):
+        if key.endswith(("running_mean", "running_var", "num_batches_tracked")):
+            seen[key].append(value)
+    return {key: torch.cat([x.double().flatten() for x in part]) for key, part in seen.items()}
+
+
+def assert_same_in_float64(ours, peer, shape):
+    images = torch.randn(shape, dtype=torch.float64).requires_grad_()
+    actual, expected = (observe(model.double(), images, torch.float64) for model in (ours, peer))
+    assert actual.keys() == expected.keys()
+    errors = {key: relative_error(actual[key], value) for key, value in expected.items()}
+    assert not {key: error for key, error in errors.items() if not error < 1e-9}
+
+
+@cuda_math(tf32=False, autotune=False)
+def assert_as_accurate(
+    ours, peer, shape, device, dtype, layout=torch.channels_last, input_gradient=False
+):
+    """Everything that `observe` sees is within twice the peer's own error from float64.
+
+    Rounding can flip a ReLU or a pool's choice, on either side, and one flip outweighs all other
+    error in the gradients. A flip belongs to one input, while a fault shows on all of them. So
+    our least error, over a few inputs, is held against the peer's median.
+    """
+    errors, peer_errors = defaultdict(list), defaultdict(list)
+    exact = copy.deepcopy(peer).to(device, torch.float64)
+    ours, peer = (model.to(device, memory_format=layout) for model in (ours, peer))
+    for _ in range(_DRAWS):
+        images = torch.randn(shape).to(device, dtype).float().requires_grad_(input_gradient)
+        expected = observe(copy.deepcopy(exact), images.double(), torch.float64)
+        for model, found in ((ours, errors), (peer, peer_errors)):
+            actual = observe(copy.deepcopy(model), images.contiguous(memory_format=layout), dtype)
+            assert actual.keys() == expected.keys()
+            for key, value in expected.items():
+                found[key].append(relative_error(actual[key], value))
+                assert actual[key].isfinite().all(), f"{key} is not finite"
+        bounds = {k: 2 * statistics.median(e) + _SLACK[dtype] for k, e in peer_errors.items()}
+        misses = [
+            f"{key}: {min(errors[key]):.1e}, where {bound:.1e} is allowed"
+            for key, bound in bounds.items()
+            if min(errors[key]) > bound
+        ]
+        if not misses:
+            return
+    # Outputs come first, and the last layers' gradients show where a backward fault starts.
+    shown = misses if len(misses) <= 16 else [*misses[:8], "...", *misses[-8:]]
+    raise AssertionError(f"{len(misses)} of {len(bounds)} are off:\n" + "\n".join(shown))
