@@ -1,4 +1,4 @@
-"""Image tensors as the kernels want them: channels_last, with channels padded to a multiple of 8."""
+"""Image tensors as the kernels want them: channels_last, with channels in multiples of 8."""
 
 from collections.abc import Sequence
 

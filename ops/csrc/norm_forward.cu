@@ -36,6 +36,7 @@ __global__ void __launch_bounds__(kThreads, 2) forward_kernel(const ForwardParam
   const Coefficient<F> addend_scales(second, kScale, channels, p.planes, 1.f);
   const Coefficient<F> addend_shifts(second, kShift, channels, p.planes);
 
+  const float cut = p.relu ? 0.f : NAN;  // Nothing is below NaN.
   const unsigned rows = p.rows;
   walk_rows<kUnroll>(rows, [&](unsigned first) {
     Vector<T> values[kUnroll], addends[kUnroll];
@@ -56,9 +57,8 @@ __global__ void __launch_bounds__(kThreads, 2) forward_kernel(const ForwardParam
         float value = fmaf(values[u][k], scale[k], shift[k]);
         const float extra = Adds ? fmaf(addends[u][k], scale2[k], shift2[k]) : 0.f;
         if (Adds && !p.relu_first) value += extra;
-        const bool closed = p.relu && value <= 0.f;
-        value = closed ? 0.f : value;
-        mask |= closed ? 0 : 1 << k;
+        value = value <= cut ? 0.f : value;
+        mask += min(bit_cast<unsigned>(value), 1u) << k;
         results[k] = Adds && p.relu_first ? value + extra : value;
       }
       values[u] = Vector<T>::round(results);

@@ -113,8 +113,9 @@ def test_new_weights_take_effect_after_inference(kernel_device):
     layer, donor = (ConvReLU(8, 8, 1, eps=0.01).to(kernel_device) for _ in range(2))
     x = torch.randn(2, 8, 3, 3, device=kernel_device)
     donor(x)
+    freeze_bn(layer)
     with torch.inference_mode():
-        freeze_bn(layer)(x)
+        layer(x)
     layer.load_state_dict(donor.state_dict())
     close(layer(x), donor.eval()(x))
     assert_follows_reference(layer, x)

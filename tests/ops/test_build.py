@@ -58,7 +58,7 @@ def test_the_cache_follows_the_headers_and_needs_no_compiler(tiny_sources, monke
 @needs_nvcc
 def test_a_killed_build_blocks_nothing_and_ninja_need_not_be_on_the_path(tiny_sources, monkeypatch):
     build.cache_folder().mkdir()
-    hold = "import filelock, os, sys; lock = filelock.FileLock(sys.argv[1]); lock.acquire(); os.kill(os.getpid(), 9)"
+    hold = "import filelock, os, sys\nwith filelock.FileLock(sys.argv[1]): os.kill(os.getpid(), 9)"
     subprocess.run([sys.executable, "-c", hold, build.cache_folder() / "build.lock"])
     tools = {os.path.dirname(path) for path in (build.find_nvcc(), shutil.which("g++"))}
     monkeypatch.setenv("PATH", os.pathsep.join(tools))

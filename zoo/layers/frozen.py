@@ -40,7 +40,7 @@ class FrozenBatchNorm2d(nn.Module):
 
 
 def freeze_bn(module: nn.Module) -> nn.Module:
-    """Swap each BN layer in `module` for a frozen copy. Returns `module`, or its copy if it is one."""
+    """Swap each BN layer in `module` for a frozen copy. Given a BN layer, return its copy."""
     if not isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm):
         for name, child in module.named_children():
             setattr(module, name, freeze_bn(child))

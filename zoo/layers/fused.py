@@ -2,8 +2,8 @@
 
 A model holds plain `nn.Conv2d` and `nn.BatchNorm2d` modules. It names them in a `Term`, and hands
 that to the function here that says what comes next. On the reference path the modules are called
-as usual. The kernels read the modules' tensors instead, and pad any channel count to a multiple of 8
-with zeros, which the next of these functions expects.
+as usual. The kernels read the modules' tensors instead, and pad any channel count to a multiple of
+8 with zeros, which the next of these functions expects.
 """
 
 from collections.abc import Sequence
