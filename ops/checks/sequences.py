@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from zoo.ops.checks.harness import Case
+from zoo.ops.embed_tokens import embed_tokens
 from zoo.ops.forget_mult import forget_mult
 from zoo.ops.pad_weight import pad_weight
+from zoo.ops.penalised_dropout import penalised_dropout
 from zoo.ops.qrnn_pool import GATE_COUNTS, qrnn_pool
 from zoo.ops.token_loss import token_loss
 
@@ -84,6 +86,27 @@ def token_loss_case(rows: int, columns: int, classes: int) -> Case:
     )
 
 
+def embed_tokens_case(words: int, width: int, steps: int, batch: int) -> Case:
+    return Case(
+        f"embed_tokens {steps}x{batch} of {words}x{width}",
+        lambda weight, tokens, seed: embed_tokens(weight, tokens, 0.2, 0.3, seed),
+        lambda: [torch.randn(words, width)],
+        # A few words are frequent, as in a text.
+        constants=lambda: [(words * torch.rand(steps, batch) ** 4).long(), _seed()],
+    )
+
+
+def penalised_dropout_case(shape: tuple[int, int, int]) -> Case:
+    # Weights this large make the penalties' gradients as large as the output's.
+    weight = torch.Size(shape).numel() / 4
+    return Case(
+        f"penalised_dropout {shape}",
+        partial(penalised_dropout, dropout=0.4, activation=weight, slowness=weight / 2),
+        lambda: [torch.randn(shape)],
+        constants=lambda: [_seed()],
+    )
+
+
 CASES = [
     forget_mult_case((70, 3, 12), top=0.05),
     forget_mult_case((37, 2, 58), h0=False, reverse=True),
@@ -93,6 +116,9 @@ CASES = [
     qrnn_pool_case((29, 4, 8), "ifo", shift=-1, ragged=True, reverse=True),
     pad_weight_case((3, 5, 550), 8, 552, dropout=0.1),
     pad_weight_case((1, 3, 7), 3, 8, dropout=0.0),
+    embed_tokens_case(9, 530, 4, 3),
+    penalised_dropout_case((9, 3, 13)),
+    penalised_dropout_case((1, 2, 5)),
     token_loss_case(3, 2104, 2101),
     token_loss_case(4, 7, 7),
 ]

@@ -67,7 +67,7 @@ def gradients(model, tokens, targets, dtype=None):
         scored = model.score(tokens, targets)
     loss = scored.losses.mean() + scored.penalty
     # Scaled, as fp16 training is.
-    found = torch.autograd.grad(1024 * loss, list(model.parameters()))
+    found = torch.autograd.grad(2**14 * loss, list(model.parameters()))
     return [scored.losses.detach(), scored.penalty.detach(), *scored.state, *found]
 
 

@@ -1,12 +1,17 @@
-"""pad_weight, token_loss and the hashed masks, beyond the checks that every op goes through."""
+"""The language model's small ops, beyond the checks that every op goes through."""
 
 import pytest
 import torch
 from torch.nn import functional as F
 
-from zoo.ops import kernels, pad_weight, token_loss
+from zoo.ops import embed_tokens, kernels, pad_weight, token_loss
 from zoo.ops.checks.harness import check_values
-from zoo.ops.checks.sequences import pad_weight_case, token_loss_case
+from zoo.ops.checks.sequences import (
+    embed_tokens_case,
+    pad_weight_case,
+    penalised_dropout_case,
+    token_loss_case,
+)
 from zoo.ops.hashed_mask import keep_mask
 
 
@@ -56,10 +61,36 @@ def test_token_loss_never_follows_a_wild_target(kernel_device):
         token_loss(logits, targets[:2])
 
 
+def test_embedding_gradients_sum_over_a_long_batch(kernel_device):
+    check_values(embed_tokens_case(20, 5, 100, 3), kernel_device, torch.float32)
+
+
+def test_embedding_dropouts_take_whole_words_and_whole_columns(kernel_device):
+    weight, seed = torch.ones(60, 64, device=kernel_device), torch.tensor([3], device=kernel_device)
+    tokens = torch.arange(60, device=kernel_device)[:, None].repeat(1, 2)
+    out = embed_tokens(weight, tokens, 0.5, 0.75, seed)
+    words, columns = out.any(2).any(1), out.any(0)
+    assert torch.equal(out, 8.0 * (words[:, None, None] & columns))
+    assert 20 < words.sum() < 40 and 20 < columns.sum() < 44
+    assert not torch.equal(*columns)
+
+
+def test_the_embedding_never_follows_a_wild_token(kernel_device):
+    weight = torch.ones(4, 8, device=kernel_device, requires_grad=True)
+    out = embed_tokens(weight, torch.tensor([[4, -1, 2**40]], device=kernel_device))
+    out.sum().backward()
+    assert out.isnan().all() and not weight.grad.any()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "case",
-    [pad_weight_case((3, 1550, 1550), 1600, 1600, 0.1), token_loss_case(1400, 10_048, 10_000)],
+    [
+        pad_weight_case((3, 1550, 1550), 1600, 1600, 0.1),
+        token_loss_case(1400, 10_048, 10_000),
+        embed_tokens_case(10_000, 400, 70, 20),
+        penalised_dropout_case((70, 20, 400)),
+    ],
     ids=str,
 )
 def test_at_the_recipes_size(case):

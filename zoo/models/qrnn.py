@@ -5,11 +5,13 @@ from itertools import pairwise
 from typing import NamedTuple, cast
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from zoo.errors import UserError
 from zoo.layers.projection import fit_width, project
 from zoo.layers.qrnn import QRNNLayer, check_rates
+from zoo.ops.embed_tokens import embed_tokens
+from zoo.ops.hashed_mask import draw_seed
+from zoo.ops.penalised_dropout import penalised_dropout
 from zoo.ops.scan import widen
 from zoo.ops.token_loss import token_loss
 
@@ -114,8 +116,7 @@ class QRNNLanguageModel(nn.Module):
         self, tokens: Tensor, state: Sequence[Tensor] | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         """Return the (T, B, vocabulary) logits that follow the (T, B) `tokens`, and the state."""
-        output, state = self._encode(tokens, state)
-        logits = project(self._drop(output, self.output_dropout), self.decoder)
+        logits, _, state = self._run(tokens, state)
         return fit_width(logits, self.decoder.out_features), state
 
     def score(
@@ -125,29 +126,18 @@ class QRNNLanguageModel(nn.Module):
 
         The training loss is `losses.mean() + penalty`. The penalty is zero in evaluation.
         """
-        output, state = self._encode(tokens, state)
-        output = widen(output)
-        dropped = self._drop(output, self.output_dropout)
-        logits = project(dropped.to(self.decoder.bias.dtype), self.decoder).flatten(0, 1)
-        losses = token_loss(logits, targets.flatten(), self.decoder.out_features)
-        penalty = output.new_zeros(())
-        if self.training and self.activation_penalty:
-            penalty = penalty.add(_mean_square(dropped), alpha=self.activation_penalty)
-        if self.training and self.slowness_penalty and len(output) > 1:
-            penalty = penalty.add(F.mse_loss(output[1:], output[:-1]), alpha=self.slowness_penalty)
+        logits, penalty, state = self._run(tokens, state)
+        losses = token_loss(logits.flatten(0, 1), targets.flatten(), self.decoder.out_features)
         return Scored(losses.view(targets.shape), penalty, state)
 
-    def _encode(
+    def _run(
         self, tokens: Tensor, state: Sequence[Tensor] | None
-    ) -> tuple[Tensor, list[Tensor]]:
-        if tokens.dim() != 2:
-            raise ValueError(f"Tokens must have shape (steps, batch), got {tuple(tokens.shape)}.")
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The logits with the padding of `project`, the penalty, and the new state."""
+        seed = draw_seed(tokens.device) if self.training else None
+        x = embed_tokens(self.encoder.weight, tokens, self.word_dropout, self.input_dropout, seed)
         if state is None:
             state = self.initial_state(tokens.shape[1])
-        x = self._drop(self.encoder(tokens), self.input_dropout)
-        if self.training and self.word_dropout:
-            x = x * F.dropout(x.new_ones(self.encoder.num_embeddings, 1), self.word_dropout)[tokens]
-
         layers = cast(Sequence[QRNNLayer], self.rnns)
         cells, pasts = [], []
         for depth, layer in enumerate(layers):
@@ -156,13 +146,11 @@ class QRNNLanguageModel(nn.Module):
             cells.append(cell.detach())
             if past is not None:
                 pasts.append(widen(past.detach()))
-        return fit_width(x, self.decoder.in_features), cells + pasts
 
-    def _drop(self, x: Tensor, rate: float) -> Tensor:
-        """Dropout with one mask for all the steps of a sequence."""
-        return x * F.dropout(x.new_ones(x.shape[1:]), rate) if self.training and rate else x
-
-
-def _mean_square(x: Tensor) -> Tensor:
-    # One kernel in backward, where `square().mean()` takes four.
-    return F.mse_loss(x, x.new_zeros(()).expand_as(x))
+        x = fit_width(x, self.decoder.in_features)
+        if self.training:
+            weights = self.activation_penalty, self.slowness_penalty
+            x, penalty = penalised_dropout(x, draw_seed(x.device), self.output_dropout, *weights)
+        else:
+            penalty = cells[0].new_zeros(())
+        return project(x, self.decoder), penalty, cells + pasts

@@ -160,6 +160,28 @@ static void __syncthreads() { emulator::wait(emulator::block_barrier); }
 static void __syncwarp() { emulator::wait(emulator::warp_barriers[emulator::current / 32]); }
 static void __threadfence() {}
 
+static int __syncthreads_or(int predicate) {
+  static bool any;
+  any = false;
+  __syncthreads();
+  any |= predicate != 0;
+  __syncthreads();
+  const bool result = any;
+  __syncthreads();
+  return result;
+}
+
+static unsigned __ballot_sync(unsigned, int predicate) {
+  emulator::mailbox[emulator::current] = predicate != 0;
+  __syncwarp();
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; ++lane) {
+    votes |= emulator::mailbox[emulator::current / 32 * 32 + lane] << lane;
+  }
+  __syncwarp();
+  return votes;
+}
+
 template <typename T>
 T __shfl_sync(unsigned, T value, int source, int width = 32) {
   return emulator::exchange(value, emulator::current % 32 / width * width + source % width);
@@ -188,6 +210,7 @@ T __ldg(const T* address) {
   return *address;
 }
 
+#define __ffs __builtin_ffs
 #define __expf expf
 #define __logf logf
 static float __fdividef(float a, float b) { return a / b; }
