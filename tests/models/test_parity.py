@@ -7,6 +7,7 @@ from tests.models.parity import (
     EVERY_FORM,
     FORMS,
     SHUFFLENET_OPTIONS,
+    WITH_BN,
     assert_as_accurate,
     assert_same_in_float64,
     model_pair,
@@ -14,17 +15,22 @@ from tests.models.parity import (
 )
 from zoo.bench.machine import DTYPES
 
-GPU = torch.device("cuda")
 VARIANTS = [("shufflenet", options) for options in SHUFFLENET_OPTIONS]
 VARIANTS += [("shufflenet_v2", {"width": width}) for width in (0.5, 1.5, 2.0)]
 PRETRAINED_GOOGLENET = {"aux_logits": True, "transform_input": True}
 UNITS = [(24, 48, 3), (48, 48, 3), (16, 32, 1)]
 
 every_precision = pytest.mark.parametrize("precision", DTYPES)
+on_the_gpu = pytest.mark.parametrize(
+    "kernel_device",
+    [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("emulated", marks=pytest.mark.slow)],
+    indirect=True,
+)
 
 
 def images(name, batch, side):
-    side = {"alexnet": side + 35, "overfeat": side + 43}.get(name, side)
+    """Some networks need more: BN over a handful of values amplifies rounding without bound."""
+    side += {"alexnet": 35, "googlenet": 15, "overfeat": 43}.get(name, 0)
     return (batch, 3, side, side + 4)
 
 
@@ -32,7 +38,9 @@ def describe(value):
     return ",".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else None
 
 
-@pytest.mark.parametrize(("name", "form"), EVERY_FORM)
+@pytest.mark.parametrize(
+    ("name", "form"), [case for case in EVERY_FORM if case[0] in WITH_BN or case[1] == "train"]
+)
 def test_model_on_the_cpu(name, form):
     shape = images(name, 2, 33)
     assert_same_in_float64(*model_pair(name, form, shape), shape)
@@ -86,49 +94,50 @@ def test_model_on_the_emulator(name, form, options, emulated):
     assert_as_accurate(*model_pair(name, form, shape, **options), shape, emulated, torch.float32)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize(("name", "form"), EVERY_FORM)
-def test_every_model_on_the_emulator(name, form, precision, emulated):
-    shape = images(name, 2, 33)
-    assert_as_accurate(*model_pair(name, form, shape), shape, emulated, DTYPES[precision])
+def test_a_small_fault_would_be_caught():
+    shape = (3, 24, 5, 6)
+    ours, peer = unit_pair(24, 48, 3, "train", shape)
+    ours.bn2.momentum *= 1.01
+    with pytest.raises(AssertionError, match=r"bn2\.running_var"):
+        assert_as_accurate(ours, peer, shape, torch.device("cpu"), torch.float32)
 
 
-@pytest.mark.gpu
+@on_the_gpu
 @every_precision
 @pytest.mark.parametrize(("name", "form"), EVERY_FORM)
-def test_model_on_the_gpu(name, form, precision):
+def test_every_model(name, form, precision, kernel_device):
     shape = images(name, 6, 64)
-    assert_as_accurate(*model_pair(name, form, shape), shape, GPU, DTYPES[precision])
+    assert_as_accurate(*model_pair(name, form, shape), shape, kernel_device, DTYPES[precision])
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("form", "precision"), [("train", "fp32"), ("frozen", "bf16")])
+@on_the_gpu
+@pytest.mark.parametrize(("form", "precision"), [("train", "fp32"), ("frozen", "fp16")])
 @pytest.mark.parametrize(("name", "options"), VARIANTS, ids=describe)
-def test_every_shufflenet_on_the_gpu(name, options, form, precision):
+def test_every_shufflenet(name, options, form, precision, kernel_device):
     shape = images(name, 4, 64)
-    assert_as_accurate(*model_pair(name, form, shape, **options), shape, GPU, DTYPES[precision])
+    pair = model_pair(name, form, shape, **options)
+    assert_as_accurate(*pair, shape, kernel_device, DTYPES[precision])
 
 
-@pytest.mark.gpu
-def test_googlenet_with_its_heads_at_full_size_on_the_gpu():
+@on_the_gpu
+def test_googlenet_with_its_heads_at_full_size(kernel_device):
     shape = (3, 3, 224, 224)
     pair = model_pair("googlenet", "train", shape, **PRETRAINED_GOOGLENET)
-    assert_as_accurate(*pair, shape, GPU, torch.float32)
+    assert_as_accurate(*pair, shape, kernel_device, torch.float32)
 
 
-@pytest.mark.gpu
+@on_the_gpu
 @pytest.mark.parametrize("name", ["alexnet", "googlenet", "resnet18", "shufflenet_v2"])
-def test_odd_nchw_images_and_their_gradient_on_the_gpu(name):
+def test_odd_nchw_images_and_their_gradient(name, kernel_device):
     shape = images(name, 3, 61)
     pair = model_pair(name, "train", shape)
-    assert_as_accurate(*pair, shape, GPU, torch.float32, torch.contiguous_format, True)
+    assert_as_accurate(*pair, shape, kernel_device, torch.float32, torch.contiguous_format, True)
 
 
-@pytest.mark.gpu
+@on_the_gpu
 @every_precision
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_the_benchmarked_unit_on_the_gpu(layout, precision):
+def test_the_benchmarked_unit(layout, precision, kernel_device):
     shape = (2, 240, 28, 28)
     pair = unit_pair(240, 480, 3, "train", shape)
-    assert_as_accurate(*pair, shape, GPU, DTYPES[precision], layout, input_gradient=True)
+    assert_as_accurate(*pair, shape, kernel_device, DTYPES[precision], layout, input_gradient=True)

@@ -16,7 +16,7 @@ _NAME_LENGTH = 120
 
 
 def profile_kernels(work: Work, device: torch.device, turns: Turns) -> Record:
-    """Profile `work`. A CPU has operators in place of kernels, each with its own time only.
+    """Profile `work`. A CPU has operators in place of kernels.
 
     The profiler slows every later launch of this process, so it comes after all the timings.
     """
@@ -31,17 +31,17 @@ def profile_kernels(work: Work, device: torch.device, turns: Turns) -> Record:
         events = [event for event in events if event.device_type == DeviceType.CUDA]
     # The last call is the warmest.
     events = events[len(events) - round(len(events) / _CALLS) :]
-    launches = [
-        {
-            "kernel": _short_name(event.name),
-            "start_us": round(event.time_range.start - events[0].time_range.start, 1),
-            "us": round(event.time_range.elapsed_us() if on_gpu else event.self_cpu_time_total, 1),
-        }
-        for event in events
-    ]
-    times = defaultdict(list)
-    for launch in launches:
-        times[launch["kernel"]].append(launch["us"])
+    launches, times = [], defaultdict(list)
+    origin = busy_until = events[0].time_range.start
+    for event in events:
+        start, end = event.time_range.start, event.time_range.end
+        # A kernel may start early and wait for the one before it. That time is not its own.
+        own = max(0, end - max(start, busy_until)) if on_gpu else event.self_cpu_time_total
+        busy_until = max(busy_until, end)
+        name = _short_name(event.name)
+        times[name].append(own)
+        spans = {"start_us": start - origin, "us": end - start, "own_us": own}
+        launches.append({key: round(us, 1) for key, us in spans.items()} | {"kernel": name})
     kernels = [{"kernel": k, "calls": len(us), "ms": sum(us) / 1e3} for k, us in times.items()]
     return {"kernels": sorted(kernels, key=lambda kernel: -kernel["ms"]), "launches": launches}
 

@@ -1,6 +1,7 @@
 """The folder of a run: JSON and tables that grow as records arrive, and a chart at the end."""
 
 import csv
+import json
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,10 @@ from zoo.bench.chart import draw_chart
 from zoo.bench.results import Results
 from zoo.bench.tables import describe_time, render
 from zoo.bench.workers import Record
+from zoo.errors import UserError
 from zoo.weights.checkpoint import replacing
+
+_MAX_BYTES = 50_000_000
 
 
 def collect(
@@ -42,6 +46,21 @@ def collect(
                 progress.update(record["side"] != "profile")
 
 
+def load_results(path: Path) -> Results:
+    """Read a `results.json` of up to 50 MB, or the one in a folder."""
+    file = path / "results.json" if path.is_dir() else path
+    try:
+        if file.stat().st_size > _MAX_BYTES:
+            raise ValueError
+        results = Results(**json.loads(file.read_bytes()))
+        render(results)
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from None
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        raise UserError(f"{file} is not a results.json that `zoo bench` wrote.") from None
+    return results
+
+
 def write_report(results: Results, folder: Path) -> list[Path]:
     """Write the tables and the chart, which needs no GPU, and list the files."""
     tables, chart = _write_tables(results, folder), folder / "chart.png"
@@ -67,6 +86,6 @@ def _write_tables(results: Results, folder: Path) -> Path:
 
 def _write_launches(folder: Path, name: str, launches: Sequence[Record]) -> None:
     with (folder / f"kernels-{name.replace(':', '-')}.csv").open("w", newline="") as stream:
-        writer = csv.DictWriter(stream, ["start_us", "us", "kernel"])
+        writer = csv.DictWriter(stream, list(launches[0]))
         writer.writeheader()
         writer.writerows(launches)

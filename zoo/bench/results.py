@@ -7,10 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.bench.workers import Record
-from zoo.errors import UserError
 from zoo.weights.checkpoint import replacing
-
-_MAX_BYTES = 50_000_000
 
 Row = dict[str, Record]
 """The records of one name and precision, by side."""
@@ -35,21 +32,6 @@ class Results:
     def save(self, file: Path) -> None:
         with replacing(file) as stream:
             stream.write(f"{json.dumps(asdict(self), indent=1)}\n".encode())
-
-
-def load_results(path: Path) -> Results:
-    """Read a `results.json` of up to 50 MB, or the one in a folder."""
-    file = path / "results.json" if path.is_dir() else path
-    try:
-        if file.stat().st_size > _MAX_BYTES:
-            raise ValueError
-        results = Results(**json.loads(file.read_bytes()))
-        results.rows()
-    except OSError as error:
-        raise UserError(f"Cannot read {file}: {error.strerror}.") from None
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise UserError(f"{file} is not a results.json that `zoo bench` wrote.") from None
-    return results
 
 
 def speedup(row: Row, peer: str) -> float | None:

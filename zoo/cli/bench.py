@@ -39,8 +39,8 @@ from zoo.bench.layer_view import layer_job
 from zoo.bench.machine import DTYPES, describe_machine, measure_ceilings
 from zoo.bench.op_cases import FAMILIES
 from zoo.bench.op_timing import op_jobs
-from zoo.bench.output import collect, write_report
-from zoo.bench.results import Results, load_results
+from zoo.bench.output import collect, load_results, write_report
+from zoo.bench.results import Results
 from zoo.bench.settings import SIDES, Settings
 from zoo.bench.steps import step_jobs
 from zoo.bench.tables import render
@@ -50,7 +50,7 @@ from zoo.cli.config import Config, compose
 from zoo.errors import UserError, unknown_name
 from zoo.ops import kernels
 from zoo.ops.backend import describe_kernels
-from zoo.training.folder import new_folder
+from zoo.training.folder import create, new_folder
 from zoo.training.precision import pick_device, pick_dtype, precision_name
 
 _SUITES = ("models", "layers", "ops", "pipeline", "report")
@@ -156,11 +156,8 @@ def _workloads(suite: str, config: Config, device: torch.device) -> list[Workloa
         if labels or config["batch_size"] or config["image_size"]:
             raise UserError("`zoo bench ops` has fixed shapes, and takes op= in place of model=.")
         return []
-    labels = [
-        each
-        for label in labels or ["all"]
-        for each in (every_workload() if label == "all" else [label])
-    ]
+    if not labels or "all" in labels:
+        labels = every_workload() + [label for label in labels if label != "all"]
     workloads = [
         parse_workload(label, device, config["batch_size"], config["image_size"])
         for label in dict.fromkeys(labels)
@@ -202,8 +199,5 @@ def _check_numbers(config: Config) -> None:
 def _folder(out: str | Path | None) -> Path:
     if out is None:
         return new_folder("runs", "bench")
-    try:
-        Path(out).mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot create {out}: {error.strerror}.") from None
+    create(Path(out))
     return Path(out)
