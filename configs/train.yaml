@@ -54,5 +54,5 @@ tuning:
   finetune_lr: 1.0e-3
   photo_size: null
   small_size: 32
-  sample_epochs: 5
+  sample_epochs: 4
   aux_heads: true

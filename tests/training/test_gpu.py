@@ -28,7 +28,9 @@ def googlenet(images):
 
 
 @pytest.fixture(params=["googlenet", "qrnn"])
-def gpu_run(request, images, text):
+def gpu_run(request, images, text, monkeypatch):
+    # From its usual start, the loss scale would take all of so short a run to settle.
+    monkeypatch.setattr("zoo.training.step._INITIAL_SCALE", 16.0)
     return [*(text if request.param == "qrnn" else googlenet(images)), *GPU, "trainer.max_epochs=3"]
 
 

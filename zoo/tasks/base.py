@@ -131,6 +131,9 @@ class Task(LightningModule):
         self.stepper = TrainStep(self.loss, self._optimizer, self.recipe, self.ranks)
         self._averager = Averager(self._changing(), self.recipe.average)
 
+    def on_fit_end(self) -> None:
+        self.stepper.release()
+
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         position = self.position
         if position.batch == 0:

@@ -13,14 +13,13 @@ from torchvision.transforms import v2
 from zoo.models.base import ImageModel
 from zoo.tasks.base import Batch, Task
 from zoo.training.confusion import draw_confusion
-from zoo.training.gallery import draw_predictions
+from zoo.training.gallery import Gallery
 from zoo.training.recipe import Recipe, check_number
 from zoo.weights.finetune import split_parameters
 from zoo.weights.preprocessing import Preprocessing
 
 # The matrix grows with the square of the class count: 200 MB at this limit.
 MAX_CONFUSION_CLASSES = 5000
-_EXAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class ClassificationTask(Task):
             for mixer, alpha in alphas.items()
             if alpha
         ]
-        self._examples: tuple[Tensor, Tensor, Tensor] | None = None
+        self._gallery = Gallery()
 
     def prepare(self, batch: Batch) -> Batch:
         if not self._mixers:
@@ -86,9 +85,8 @@ class ClassificationTask(Task):
         images, labels = batch
         logits = self.model(images).float()
         if not self.sums:
-            spread = slice(None, None, max(len(labels) // _EXAMPLES, 1))
-            kept = (t[spread][:_EXAMPLES].cpu() for t in (images, labels, logits))
-            self._examples = cast(tuple[Tensor, Tensor, Tensor], tuple(kept))
+            self._gallery = Gallery()
+        self._gallery.add(images, labels, logits)
         count = len(self.classes)
         predicted = logits.argmax(1)
         sums: dict[str, Tensor | float] = {
@@ -116,11 +114,7 @@ class ClassificationTask(Task):
         return split_parameters(cast(ImageModel, self.model))[0]
 
     def pictures(self) -> dict[str, Figure]:
-        figures = {}
-        if self._examples:
-            figures["val/predictions"] = draw_predictions(
-                *self._examples, self.classes, self.preprocessing
-            )
+        figures = {"val/predictions": self._gallery.draw(self.classes, self.preprocessing)}
         if "confusion" in self.sums:
             figures["val/confusion"] = draw_confusion(self.sums["confusion"].long(), self.classes)
         return figures

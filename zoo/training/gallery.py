@@ -11,16 +11,41 @@ from zoo.training.confusion import shorten
 from zoo.weights.preprocessing import Preprocessing
 
 _COLUMNS = 4
+_SHOWN = 16
 
 
-def draw_predictions(
+class Gallery:
+    """Keeps a few pictures, evenly spread over an evaluation whose length it does not know."""
+
+    def __init__(self) -> None:
+        self._kept: dict[int, list[Tensor]] = {}
+        self._seen = 0
+        self._stride = 1
+
+    def add(self, images: Tensor, labels: Tensor, logits: Tensor) -> None:
+        first, self._seen = self._seen, self._seen + len(labels)
+        while self._seen > 2 * _SHOWN * self._stride:
+            self._stride *= 2
+            self._kept = {i: kept for i, kept in self._kept.items() if i % self._stride == 0}
+        for index in range(-first % self._stride, len(labels), self._stride):
+            self._kept[first + index] = [t[index].clone() for t in (images, labels, logits)]
+
+    def draw(self, classes: Sequence[str], preprocessing: Preprocessing) -> Figure:
+        """A grid of the pictures. Wrong predictions are red, with the true class below."""
+        kept = list(self._kept.values())
+        count = min(len(kept), _SHOWN)
+        shown = [kept[i * len(kept) // count] for i in range(count)]
+        images, labels, logits = (torch.stack(part).cpu() for part in zip(*shown, strict=True))
+        return _draw(images, labels, logits, classes, preprocessing)
+
+
+def _draw(
     images: Tensor,
     labels: Tensor,
     logits: Tensor,
     classes: Sequence[str],
     preprocessing: Preprocessing,
 ) -> Figure:
-    """A grid of normalised `images`. Wrong predictions are red, with the true class below."""
     mean, std = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
     pictures = (images.float().permute(0, 2, 3, 1) * std + mean).clamp(0, 1)
     if preprocessing.bgr:

@@ -35,6 +35,11 @@ def follow(trainer: Trainer, task: Task) -> None:
     trainer.callbacks.insert(0, restore)  # type: ignore[attr-defined]
 
 
+def leave_signals_alone(trainer: Trainer) -> None:
+    """Lightning's handler would ignore SIGTERM in evaluation, and save nothing in training."""
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+
+
 class _EpochLoop(_TrainingEpochLoop):
     def __init__(self, trainer: Trainer, task: Task) -> None:
         super().__init__(trainer, trainer.min_steps, trainer.max_steps)

@@ -86,6 +86,7 @@ def train(
             raise
         raise UserError(f"The disk is full. Make room, then use resume={folder}.") from None
     finally:
+        saver.restore_signals()
         with suppress(OSError):
             monitor.close(saver.best.metrics if saver.best else {})
     return Outcome(saver.best, stopped_early=saver.out_of_patience and not task.finished)

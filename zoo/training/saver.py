@@ -59,6 +59,7 @@ class Saver(Callback):
         self._saved_step = task.position.step
         self._saved_at = time.monotonic()
         self._signal = 0
+        self._handlers: dict[signal.Signals, Any] = {}
 
     @property
     def out_of_patience(self) -> bool:
@@ -67,11 +68,15 @@ class Saver(Callback):
             return False
         return sum(step > self.best.step for step in self._validated) >= patience
 
-    def on_train_start(self, trainer: Trainer, _: Any) -> None:
-        # These replace Lightning's handlers. It puts the original ones back at the end.
+    def on_fit_start(self, trainer: Trainer, _: Any) -> None:
         if threading.current_thread() is threading.main_thread():
-            for number in _STOP_SIGNALS:
-                signal.signal(number, self._note_signal)
+            self._handlers = {n: signal.signal(n, self._note_signal) for n in _STOP_SIGNALS}
+
+    def restore_signals(self) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def on_train_start(self, trainer: Trainer, _: Any) -> None:
         if self._folder:
             write_config(self._folder, self._template.config)
         self._saved_at = time.monotonic()

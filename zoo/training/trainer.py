@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from zoo.errors import UserError, unknown_name
 from zoo.training.distributed import RANK_LOST, GraphedDDP, launched_layout
+from zoo.training.loop import leave_signals_alone
 from zoo.training.precision import pick_device
 from zoo.training.recipe import check_number
 from zoo.training.saver import Stopped
@@ -63,7 +64,7 @@ def build_trainer(options: Mapping[str, Any]) -> Trainer:
     passed_on.setdefault("benchmark", not options.get("deterministic"))
     try:
         with _without_tips():
-            return Trainer(
+            trainer = Trainer(
                 **passed_on,
                 **_placement(options),
                 logger=False,
@@ -78,6 +79,8 @@ def build_trainer(options: Mapping[str, Any]) -> Trainer:
         raise
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise UserError(f"Lightning refuses the trainer.* keys: {error}") from None
+    leave_signals_alone(trainer)
+    return trainer
 
 
 def job_size(options: Mapping[str, Any]) -> int:
