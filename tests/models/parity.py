@@ -3,6 +3,7 @@
 import copy
 import statistics
 from collections import defaultdict
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -19,8 +20,6 @@ CLASSES = 10
 FORMS = ("train", "eval", "frozen")
 WITH_BN = ("googlenet", "googlenet_v2", "resnet18", "resnet50", "shufflenet", "shufflenet_v2")
 WITHOUT_BN = ("alexnet", "googlenet_v1", "overfeat", "vgg11", "vgg19")
-EVERY_FORM = [(name, form) for name in WITH_BN for form in FORMS]
-EVERY_FORM += [(name, form) for name in WITHOUT_BN for form in FORMS[:2]]
 SHUFFLENET_OPTIONS = [
     {"groups": groups, "width": width}
     for groups in (1, 2, 3, 4, 8)
@@ -124,6 +123,15 @@ def assert_same_in_float64(ours, peer, shape):
     assert not {key: error for key, error in errors.items() if not error < 1e-9}
 
 
+@contextmanager
+def _without_cudnn():
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = True
+
+
 @cuda_math(tf32=False, autotune=False)
 def assert_as_accurate(
     ours, peer, shape, device, dtype, layout=torch.channels_last, input_gradient=False
@@ -139,7 +147,9 @@ def assert_as_accurate(
     ours, peer = (model.to(device, memory_format=layout) for model in (ours, peer))
     for _ in range(_DRAWS):
         images = torch.randn(shape).to(device, dtype).float().requires_grad_(input_gradient)
-        expected = observe(copy.deepcopy(exact), images.double(), torch.float64)
+        # Planning its convolutions would take cuDNN longer than running them takes torch.
+        with _without_cudnn():
+            expected = observe(copy.deepcopy(exact), images.double(), torch.float64)
         for model, found in ((ours, errors), (peer, peer_errors)):
             actual = observe(copy.deepcopy(model), images.contiguous(memory_format=layout), dtype)
             assert actual.keys() == expected.keys()

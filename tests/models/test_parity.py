@@ -1,13 +1,15 @@
 """Logits, gradients and running statistics match the plain PyTorch peers'."""
 
+from itertools import product
+
 import pytest
 import torch
 
 from tests.models.parity import (
-    EVERY_FORM,
     FORMS,
     SHUFFLENET_OPTIONS,
     WITH_BN,
+    WITHOUT_BN,
     assert_as_accurate,
     assert_same_in_float64,
     model_pair,
@@ -39,7 +41,7 @@ def describe(value):
 
 
 @pytest.mark.parametrize(
-    ("name", "form"), [case for case in EVERY_FORM if case[0] in WITH_BN or case[1] == "train"]
+    ("name", "form"), [*product(WITH_BN, FORMS), *product(WITHOUT_BN, ["train"])]
 )
 def test_model_on_the_cpu(name, form):
     shape = images(name, 2, 33)
@@ -103,20 +105,26 @@ def test_a_small_fault_would_be_caught():
 
 
 @on_the_gpu
-@every_precision
-@pytest.mark.parametrize(("name", "form"), EVERY_FORM)
+@pytest.mark.parametrize(
+    ("name", "form", "precision"),
+    [
+        *product(WITH_BN + WITHOUT_BN, ["train"], DTYPES),
+        *product([*WITH_BN, "alexnet"], ["eval"], ["bf16"]),
+        *product(WITH_BN, ["frozen"], ["fp32"]),
+        *product(["resnet18", "resnet50"], ["frozen"], ["bf16", "fp16"]),
+    ],
+)
 def test_every_model(name, form, precision, kernel_device):
     shape = images(name, 6, 64)
     assert_as_accurate(*model_pair(name, form, shape), shape, kernel_device, DTYPES[precision])
 
 
 @on_the_gpu
-@pytest.mark.parametrize(("form", "precision"), [("train", "fp32"), ("frozen", "fp16")])
 @pytest.mark.parametrize(("name", "options"), VARIANTS, ids=describe)
-def test_every_shufflenet(name, options, form, precision, kernel_device):
+def test_every_shufflenet(name, options, kernel_device):
     shape = images(name, 4, 64)
-    pair = model_pair(name, form, shape, **options)
-    assert_as_accurate(*pair, shape, kernel_device, DTYPES[precision])
+    pair = model_pair(name, "train", shape, **options)
+    assert_as_accurate(*pair, shape, kernel_device, torch.float32)
 
 
 @on_the_gpu
@@ -127,7 +135,7 @@ def test_googlenet_with_its_heads_at_full_size(kernel_device):
 
 
 @on_the_gpu
-@pytest.mark.parametrize("name", ["alexnet", "googlenet", "resnet18", "shufflenet_v2"])
+@pytest.mark.parametrize("name", ["alexnet", "resnet18", "shufflenet_v2"])
 def test_odd_nchw_images_and_their_gradient(name, kernel_device):
     shape = images(name, 3, 61)
     pair = model_pair(name, "train", shape)

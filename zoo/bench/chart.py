@@ -13,6 +13,7 @@ _LABELS = {
     "models": {"eager": "eager PyTorch", "compiled": "compiled and graphed PyTorch"},
     "ops": {"eager": "reference", "compiled": "torch.compile", "rival": "rival library"},
 }
+_RENAMED = {"qrnn": "qrnn\n(peer: LSTM, not compiled)"}
 
 
 def draw_chart(results: Results, file: Path) -> bool:
@@ -44,7 +45,7 @@ def draw_chart(results: Results, file: Path) -> bool:
     title = f"{subject[results.suite]} on {results.machine['device']}"
     figure.suptitle(f"{title}, torch {results.machine['torch']}", fontweight="bold", color=_INK)
     axes.invert_yaxis()
-    axes.margins(x=0.18, y=0.01)
+    axes.margins(x=0.22, y=0.01)
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(file, dpi=130)
@@ -72,7 +73,7 @@ def _draw_speedups(axes: Any, rows: dict[str, Row], labels: dict[str, str]) -> N
             bars.set_label(labels.get(side, "fusezoo"))
             style = {"fontweight": "bold", "fontsize": 9} if side == "ours" else {"fontsize": 7}
             axes.bar_label(bars, texts, padding=3, color=_INK, **style)
-    axes.set_yticks(range(len(names)), names)
+    axes.set_yticks(range(len(names)), [_RENAMED.get(name, name) for name in names])
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.set_xlabel("Speed, against the fastest peer (longer is better)")
     axes.figure.legend(loc="outside lower center", ncols=4, frameon=False)

@@ -22,7 +22,7 @@ def profile_kernels(work: Work, device: torch.device, turns: Turns) -> Record:
     """
     on_gpu = device.type == "cuda"
     activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
-    with profile(activities=[activity]) as profiler, turns.timing():
+    with profile(activities=[activity], acc_events=True) as profiler, turns.timing():
         for _ in range(_CALLS):
             work()
         synchronize(device)

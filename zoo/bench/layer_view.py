@@ -78,7 +78,7 @@ def _cuttable(
 ) -> tuple[nn.Module, dict[nn.Module, str], dict[str, nn.Module]]:
     """A copy of our model, the names of its weighted layers, and its blocks by name."""
     model = subject.fresh_model("ours")
-    weighted = {
+    weighted: dict[nn.Module, str] = {
         m: name for name, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)
     }
     return model, weighted, dict(_blocks(model, ""))
@@ -88,7 +88,8 @@ def _blocks(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     for name, child in parent.named_children():
         if isinstance(child, ConvStack):
             starts = [i for i, layer in enumerate(child) if isinstance(layer, nn.Conv2d)]
-            pieces = OrderedDict((str(i), child[i:j]) for i, j in pairwise([*starts, len(child)]))
+            spans = pairwise([*starts, len(child)])
+            pieces = OrderedDict[str, nn.Module]((str(i), child[i:j]) for i, j in spans)
             setattr(parent, name, nn.Sequential(pieces))
             yield from ((f"{prefix}{name}.{start}", piece) for start, piece in pieces.items())
         elif isinstance(child, nn.Sequential):

@@ -62,7 +62,8 @@ def describe_time(record: Record | None) -> str:
         return OUT_OF_MEMORY if record["error"] == OUT_OF_MEMORY else "failed"
     if "ms" not in record:
         return ""
-    return f"{_number(record['ms'])} ±{record['spread']:.0%}{' !' if 'warning' in record else ''}"
+    spread = f"{record['spread']:.{int(record['spread'] < 0.1)}%}"
+    return f"{_number(record['ms'])} ±{spread}{' !' if 'warning' in record else ''}"
 
 
 def _ratio(row: Row, peer: str) -> str:

@@ -146,8 +146,8 @@ def _pipeline(config: Config) -> None:
 
 
 def _show(results: Results, folder: Path, top_kernels: int) -> None:
-    print(render(results, top_kernels))
-    print(f"Wrote {' and '.join(map(str, write_report(results, folder)))}")
+    files = write_report(results, folder)
+    print(f"{render(results, top_kernels)}\nWrote {' and '.join(map(str, files))}")
 
 
 def _workloads(suite: str, config: Config, device: torch.device) -> list[Workload]:
