@@ -48,7 +48,7 @@ def test_training_learns_and_reports(run):
     assert metrics["val/count"] == 40 and metrics["val/perplexity"] < 1.5
     assert metrics["val/perplexity"] == pytest.approx(math.exp(metrics["val/loss"]))
     events = EventAccumulator(str(run)).Reload()
-    assert {"val/perplexity", "system/tokens_per_second"} <= set(events.Tags()["scalars"])
+    assert {"val/perplexity", "train/tokens_per_second"} <= set(events.Tags()["scalars"])
     sample = events.Tensors("val/sample/text_summary")[-1].tensor_proto.string_val[0].decode()
     assert "two three" in sample and all(line[:4] == "    " for line in sample.splitlines())
 

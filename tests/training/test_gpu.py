@@ -49,7 +49,7 @@ def test_graphed_training_equals_ungraphed(gpu_run, options):
     # Equal validation curves show that no replay left a stale cache behind.
     curves = [[event.value for event in events(folder).Scalars("val/loss")] for folder in (A, B)]
     assert curves[0] == curves[1]
-    assert events(A).Scalars("system/gpu_memory_gb")[-1].value > 0
+    assert events(A).Scalars("train/gpu_memory_gb")[-1].value > 0
 
 
 def test_resume_is_exact_with_graphs(gpu_run):

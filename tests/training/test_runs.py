@@ -33,10 +33,10 @@ def test_the_run_folder_and_closing_lines(run, capsys):
     )
 
     board = events(folder)
-    speed = f"system/{'images' if images else 'tokens'}_per_second"
+    speed = f"train/{'images' if images else 'tokens'}_per_second"
     for tag in ("train/loss", "train/lr", "train/grad_norm", speed):
         assert len(board.Scalars(tag)) == 2 * EPOCH_BATCHES
-    assert board.Scalars(f"best/{score}")[-1].value == pytest.approx(
+    assert board.Scalars(f"val/{score}_best")[-1].value == pytest.approx(
         metrics(folder)[f"val/{score}"]
     )
     assert metadata.SESSION_START_INFO_TAG in board.PluginTagToContent("hparams")

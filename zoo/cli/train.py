@@ -51,6 +51,14 @@ from zoo.weights.sources import read_weights
 log = logging.getLogger(__name__)
 
 _SWEEP_FLAGS = {"-m", "--multirun"}
+# TensorBoard opens on the five hyperparameters that sort first, and capitals do.
+_HEADLINES = {
+    "Batch size": "data.batch_size",
+    "Epochs": "trainer.max_epochs",
+    "Learning rate": "optim.lr",
+    "Model": "model.name",
+    "Optimiser": "optim.name",
+}
 
 
 def main(args: list[str]) -> None:
@@ -113,7 +121,8 @@ def _run(plan: Plan) -> Outcome:
         if first:
             folder = folder or new_folder("runs", template.model)
             stack.enter_context(occupy(folder))
-        settings = {key: value for key, value in flatten(config) if key != "out"}
+        settings = dict(flatten(config))
+        settings |= {title: settings[key] for title, key in _HEADLINES.items()}
         outcome = train(trainer, task, data, folder, template, settings)
 
     if not task.position.step and not outcome.status:

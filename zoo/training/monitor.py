@@ -44,6 +44,7 @@ class Monitor(Callback):
         show_bar: bool,
     ) -> None:
         self._task = task
+        self._best_tag = f"{task.monitor}_best"
         self._folder = folder
         self._settings = settings
         self._every = every
@@ -111,13 +112,13 @@ class Monitor(Callback):
             self._draw()
 
     def close(self, best: Mapping[str, float]) -> None:
-        """Finish the output, with the metrics of best.ckpt under `best/`."""
+        """Finish the output, with the score of best.ckpt."""
         if self._bar:
             self._bar.close()
         if self._writer:
             self._draw()
-            scores = {k.replace("val/", "best/"): v for k, v in best.items() if k != "val/count"}
-            self._write(scores, self._task.position.step)
+            if best:
+                self._write({self._best_tag: best[self._task.monitor]}, self._task.position.step)
             self._writer.close()
 
     def _take(self, running: bool) -> None:
@@ -132,9 +133,9 @@ class Monitor(Callback):
         figures = reading.figures()
         speed = figures.pop("throughput")
         scalars = {f"train/{name}": value for name, value in {**figures, "lr": rate}.items()}
-        scalars[f"system/{self._task.unit}_per_second"] = speed
+        scalars[f"train/{self._task.unit}_per_second"] = speed
         if self._task.device.type == "cuda":
-            scalars["system/gpu_memory_gb"] = torch.cuda.memory_reserved() / 1e9
+            scalars["train/gpu_memory_gb"] = torch.cuda.memory_reserved() / 1e9
         self._write(scalars, reading.step)
         if self._bar:
             text = f"loss {figures['loss']:.3f}, {speed:,.0f} {self._task.unit}/s"
@@ -147,8 +148,7 @@ class Monitor(Callback):
 
     def _write_settings(self, writer: SummaryWriter) -> None:
         # add_hparams would open a second run, with a single point for each metric.
-        monitor = self._task.monitor
-        tags = (monitor.replace("val/", "best/"), monitor, "val/loss", "train/loss")
+        tags = (self._best_tag, self._task.monitor, "val/loss", "train/loss")
         settings = {
             key: value if isinstance(value, (bool, int, float)) else str(value)
             for key, value in self._settings.items()
