@@ -5,7 +5,7 @@ One kernel casts the weights and lays them out as a single dense weight:
 - Several convolutions of one input stand one above the other.
 - A grouped weight becomes block-diagonal, and a channel shuffle before it permutes its columns.
 - Channel counts are padded with zeros to a multiple of 8.
-- A strided convolution of an image becomes an unstrided one of its space-to-depth form.
+- A convolution of an image becomes one of its patches.
 - A fixed norm's scale is folded in, so that cuDNN can add its shift and apply the ReLU.
 """
 
@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from zoo.ops import dense, shuffle
+from zoo.ops import dense, patches, shuffle
 from zoo.ops.backend import compute_dtype, use_kernels
 from zoo.ops.binding import Kernel
 from zoo.ops.images import (
@@ -28,11 +28,10 @@ from zoo.ops.images import (
     trim_channels,
     wants_gradient,
 )
-from zoo.ops.norm import Norm, Normed, coefficients
+from zoo.ops.norm import Norm, Normed, add_slabs, coefficients
 from zoo.ops.norm_act import backward_kernel, norm_act
 
-_pack = Kernel("convolution", "pack_weights")
-_space_to_depth = Kernel("convolution", "space_to_depth")
+_pack = Kernel("pack_weights", "pack_weights")
 
 _IMAGE_CHANNELS = 4
 
@@ -84,7 +83,7 @@ def convolve(x: Tensor | Shared, filters: Filters) -> Tensor:
 
 
 def can_fold(norm: Norm) -> bool:
-    return dense.TUNE["fold"] and not norm.training and not wants_gradient(norm.weight)
+    return not norm.training and not wants_gradient(norm.weight)
 
 
 def convolve_relu(
@@ -141,60 +140,36 @@ def _run(
     dtype, stride, padding = compute_dtype(source), list(filters.stride), list(filters.padding)
     if source.dim() != 4 or source.shape[1] not in (filters.inputs, padded(filters.inputs)):
         raise ValueError(f"Expected (N, {filters.inputs}, H, W), but got {tuple(source.shape)}.")
-    is_image = source.shape[1] <= _IMAGE_CHANNELS and not wants_gradient(source)
-    block = 1
-    if is_image and stride[0] == stride[1]:
-        block, source = stride[0], _to_depth(source.detach(), dtype, size, stride[0], padding)
+    cuts = patches.Patches()
+    if (
+        source.shape[1] <= _IMAGE_CHANNELS
+        and stride[0] == stride[1]
+        and residual is None
+        and not wants_gradient(source)
+    ):
+        source, cuts = patches.cut(source, dtype, size, stride[0], padding)
         stride, padding = [1, 1], [0, 0]
     else:
         source = pad_channels(source.to(dtype)).contiguous(memory_format=torch.channels_last)
-    taps = [(side + block - 1) // block for side in size]
     layout = {
         "filters": [len(weight) for weight in filters.weights],
         "size": size,
-        "packed_shape": [padded(filters.outputs), source.shape[1], *taps],
+        "packed_shape": [cuts.copies * padded(filters.outputs), source.shape[1], *cuts.taps(size)],
         "inputs": filters.inputs,
         "groups": filters.groups,
         "shuffle": filters.shuffle,
-        "block": block,
+        "patch": list(cuts.size),
+        "copies": cuts.copies,
+        "stride": cuts.stride,
     }
     # A compiled graph may not change a gradient in place, and sums gradients well enough itself.
     forks = isinstance(x, Shared) and wants_gradient(source) and not torch.compiler.is_compiling()
-    forks = (
-        forks
-        and dense.TUNE["fork"]
-        and dense.is_product(source.new_empty((0, 0, *size)), stride, padding)
-    )
+    forks = forks and dense.is_product(dtype, size, stride, padding)
     plan = _Plan(layout, stride, padding, relu, forks)
     results = _Convolve.apply(plan, source, affine, bias, residual, *filters.weights)
     if forks and isinstance(x, Shared):
         x.tensor = results[1]
     return results[0]
-
-
-def _to_depth(
-    x: Tensor, dtype: torch.dtype, size: list[int], block: int, padding: list[int]
-) -> Tensor:
-    """`x`, padded, with each square of `block` pixels turned into one pixel of more channels."""
-    sides = []
-    for side, taps, margin in zip(x.shape[2:], size, padding, strict=True):
-        if side + 2 * margin < taps:
-            raise ValueError(f"A {size} filter does not fit in a {tuple(x.shape[2:])} image.")
-        sides.append((side + 2 * margin - taps) // block + (taps + block - 1) // block)
-    shape = (len(x), padded(x.shape[1] * block * block), *sides)
-    y = torch.empty(shape, dtype=dtype, device=x.device, memory_format=torch.channels_last)
-    _space_to_depth(
-        dtype,
-        x=x if x.dtype == torch.float32 else x.to(dtype),
-        y=y,
-        images=len(x),
-        input_size=list(x.shape[2:]),
-        output_size=sides,
-        padding=padding,
-        channels=x.shape[1],
-        block=block,
-    )
-    return y
 
 
 def _through_relu(dy: Tensor, y: Tensor, summed: bool) -> tuple[Tensor, Tensor | None]:
@@ -213,10 +188,7 @@ def _through_relu(dy: Tensor, y: Tensor, summed: bool) -> tuple[Tensor, Tensor |
         rows=pixels(y),
         channels=y.shape[1],
     )
-    return gated, sums[:, 0].sum(0)
-
-
-_SIDE = {}
+    return gated, add_slabs(sums)[0]
 
 
 class _Convolve(torch.autograd.Function):
@@ -243,12 +215,13 @@ class _Convolve(torch.autograd.Function):
             affine=affine,
             **plan.layout,
         )
-        if shift is None:
-            y = dense.forward(x, packed, plan.stride, plan.padding)
-        else:
-            if residual is not None:
-                residual = residual.contiguous(memory_format=torch.channels_last)
-            y = dense.forward_relu(x, packed, shift, residual, plan.stride, plan.padding)
+        product = dense.Dense(packed, plan.stride, plan.padding)
+        y = (
+            product.forward(x)
+            if shift is None
+            else dense.convolution_relu(x, shift, residual, *product)
+        )
+        y = patches.with_channels(y, shape[0] // plan.layout["copies"])
         ctx.plan = plan
         ctx.needs_input, ctx.adds = x.requires_grad, residual is not None
         ctx.needs_weights = any([weight.requires_grad for weight in weights])
@@ -265,32 +238,18 @@ class _Convolve(torch.autograd.Function):
         if y is not None:
             dy, dbias = _through_relu(dy, y, ctx.needs_bias)
         if dbias is not None:
-            dbias = dbias[: sum(plan.layout["filters"])].float()
-        operands = (dy, x, packed, plan.stride, plan.padding)
+            dbias = dbias[: sum(plan.layout["filters"])]
+        product = dense.Dense(packed, plan.stride, plan.padding)
         gradients: list[Any] = [None] * len(weights)
         if ctx.needs_weights:
             gradients = [torch.empty_like(weight) for weight in weights]
-
-        def weight_pass() -> None:
             _pack(
                 x.dtype,
-                packed_gradient=dense.weight_gradient(*operands),
+                packed_gradient=product.weight_gradient(patches.with_channels(dy, len(packed)), x),
                 weight_gradients=gradients,
                 affine=affine,
                 **plan.layout,
             )
-
-        side = None
-        if ctx.needs_weights and dense.TUNE["side"]:
-            side = _SIDE.setdefault(x.device, None) or torch.cuda.Stream()
-            _SIDE[x.device] = side
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                weight_pass()
-        elif ctx.needs_weights:
-            weight_pass()
         if ctx.needs_input:
-            dx = dense.input_gradient(*operands, onto)
-        if side is not None:
-            torch.cuda.current_stream().wait_stream(side)
+            dx = product.input_gradient(dy, x, onto)
         return None, dx, None, dbias, dy if ctx.adds else None, *gradients

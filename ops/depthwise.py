@@ -9,11 +9,20 @@ from torch.autograd.function import once_differentiable
 
 from zoo.ops.backend import compute_dtype, use_kernels
 from zoo.ops.binding import Kernel
-from zoo.ops.images import new_images, new_sums, pixels, require_images, require_like, restore
+from zoo.ops.images import (
+    new_images,
+    new_sums,
+    pixels,
+    require_images,
+    require_like,
+    restore,
+    wants_gradient,
+)
 from zoo.ops.norm import (
     Norm,
     Normed,
     Spans,
+    add_slabs,
     coefficients,
     parameter_gradients,
     parameters_of,
@@ -59,19 +68,24 @@ def depthwise(
     x, affine = source.x, coefficients([source]) if relu else None
     z = new_images(x, size=[(size + stride - 1) // stride for size in x.shape[2:]])
     sums = _new_sums(x, blocks=4 - stride)
+    result = Normed(z, width, norms)
     training = norm is not None and norm.training
+    output_affine = coefficients([result]) if norms and not training else None
+    # A fixed norm is applied while storing, unless its weight's gradient needs z itself.
+    finished = norm is None or not (training or wants_gradient(norm.weight))
     _forward(
         dtype,
         x=x.detach(),
         z=z,
         weight=weight.detach(),
         affine=affine,
+        output_affine=output_affine if finished else None,
         sums=sums if training else None,
         **_geometry(x, weight, stride, sums),
     )
-    result = Normed(z, width, norms)
-    output_affine = coefficients([result], sums if training else None) if norms else None
-    plan = _Plan(stride, spans_of([source]), spans_of([result]))
+    if training:
+        output_affine = coefficients([result], sums)
+    plan = _Plan(stride, spans_of([source]), spans_of([result]), finished)
     parameters = parameters_of([source, result])
     return _Depthwise.apply(plan, z, affine, output_affine, x, weight, *parameters)
 
@@ -89,6 +103,7 @@ class _Plan(NamedTuple):
     stride: int
     spans: Spans
     output_spans: Spans
+    finished: bool
 
 
 class _Depthwise(torch.autograd.Function):
@@ -113,7 +128,7 @@ class _Depthwise(torch.autograd.Function):
         ctx.plan, ctx.needed, ctx.output_needed = plan, needed[:count], needed[count:]
         kept = z if reads_input(plan.output_spans, ctx.output_needed) else None
         ctx.save_for_backward(x, weight, kept, affine, output_affine)
-        if output_affine is None:
+        if plan.finished:
             return z.detach()
         y = new_images(z)
         forward_kernel(z.dtype, x=[z], y=[y], affine=output_affine, rows=pixels(z))
@@ -123,13 +138,13 @@ class _Depthwise(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, z, affine, output_affine = ctx.saved_tensors
-        stride, spans, output_spans = ctx.plan
+        stride, spans, output_spans, _ = ctx.plan
         slopes = output_slopes = None
         if output_spans.any_training or any(ctx.output_needed):
             output_slopes = take_slopes(dy, z, None, output_affine, output_spans, pixels(dy))
         summed = spans.any_training or any(ctx.needed)
         dx, sums = new_images(x), _new_sums(x, blocks=2)
-        weight_sums = x.new_empty((len(sums), *weight.shape), dtype=torch.float32)
+        weight_sums = sums.new_empty((len(sums), x.shape[1], 1, 3, 3))
         _backward(
             x.dtype,
             dy=dy,
@@ -161,4 +176,4 @@ class _Depthwise(torch.autograd.Function):
             )
         first = parameter_gradients(slopes, spans, ctx.needed)
         second = parameter_gradients(output_slopes, output_spans, ctx.output_needed)
-        return None, None, None, None, dx, weight_sums.sum(0), *first, *second
+        return None, None, None, None, dx, add_slabs(weight_sums)[: len(weight)], *first, *second

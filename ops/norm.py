@@ -13,6 +13,7 @@ from zoo.ops.images import new_sums, pad_channels, padded, pixels, require_like,
 _moments = Kernel("norm_statistics", "norm_moments")
 _coefficients = Kernel("norm_statistics", "norm_coefficients")
 _slopes = Kernel("norm_statistics", "norm_slopes")
+_totals = Kernel("norm_statistics", "slab_totals")
 
 
 class Norm(NamedTuple):
@@ -177,6 +178,13 @@ def slopes_from(sums: Tensor, affine: Tensor, spans: Spans, rows: int) -> Tensor
         training=spans.training,
     )
     return slopes
+
+
+def add_slabs(sums: Tensor) -> Tensor:
+    """`sums.sum(0)` in float32, for slabs of an even size. At these sizes torch's is slow."""
+    totals = sums.new_empty(sums.shape[1:], dtype=torch.float32)
+    _totals(torch.float32, sums=sums, totals=totals, channels=totals.numel() // 2, slabs=len(sums))
+    return totals
 
 
 def parameter_gradients(slopes: Tensor | None, spans: Spans, needed: Sequence[Any]) -> list[Any]:

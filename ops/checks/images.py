@@ -108,13 +108,13 @@ def _convolve(
     return trim_channels(convolve(x, filters), filters.outputs)
 
 
-def _stem(shape: Shape, stride: int, padding: int) -> Case:
+def _stem(shape: Shape, stride: int, padding: int, width: int) -> Case:
     def function(x: Tensor, weight: Tensor) -> list[Tensor]:
-        # An image gets no gradient, which is what selects the space-to-depth form.
+        # An image gets no gradient, which is what lets it be cut into patches.
         return [_convolve(x.detach(), weight, stride=stride, padding=padding), x.clone()]
 
-    name = f"convolve stem {shape[2]}x{shape[3]} stride {stride}"
-    return Case(name, function, _normal((2, 3, 23, 26)), _normal(shape))
+    name = f"convolve stem {shape[2]}x{shape[3]} stride {stride} width {width}"
+    return Case(name, function, _normal((2, 3, 23, width)), _normal(shape))
 
 
 def _bottleneck(x: Tensor, *rest: Tensor | Norm) -> Tensor:
@@ -266,10 +266,19 @@ CASES = [
         _normal(*_maps(3)),
         _normal((12, 3, 3, 3)),
     ),
-    _stem((16, 3, 7, 7), 2, 3),
-    _stem((12, 3, 3, 3), 2, 1),
-    _stem((8, 3, 11, 11), 4, 2),
-    _stem((8, 3, 3, 3), 1, 1),
+    _stem((16, 3, 7, 7), 2, 3, 24),
+    _stem((16, 3, 7, 7), 2, 3, 25),
+    _stem((12, 3, 3, 3), 2, 1, 24),
+    _stem((12, 3, 3, 3), 2, 1, 27),
+    _stem((8, 3, 11, 11), 4, 2, 26),
+    _stem((8, 3, 3, 3), 1, 1, 24),
+    _stem((8, 3, 3, 3), 1, 1, 5),
+    Case(
+        "convolve channels_last weight",
+        lambda x, w: _convolve(x, w.contiguous(memory_format=torch.channels_last), padding=1),
+        _normal(*_maps(16)),
+        _normal((24, 16, 3, 3)),
+    ),
     _normed(
         "convolve_relu projected",
         _bottleneck,

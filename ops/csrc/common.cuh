@@ -72,18 +72,12 @@ extern "C" const char* zoo_probe() {
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
 }
 
-#ifndef ZOO_EARLY
-#define ZOO_EARLY 2
-#endif
-
 // Every kernel calls this first. On sm_90 a kernel is launched while the one before it still runs,
 // which hides the launch latency, and may touch memory only once that one has finished.
 __device__ __forceinline__ void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#if ZOO_EARLY == 2
   asm volatile("griddepcontrol.launch_dependents;");
-#endif
 #endif
 }
 
@@ -100,7 +94,7 @@ void launch(void (*kernel)(Params...), dim3 grid, dim3 block, const Context& con
   config.blockDim = block;
   config.stream = context.stream;
   config.attrs = &early;
-  config.numAttrs = ZOO_EARLY && context.major >= 9 ? 1 : 0;
+  config.numAttrs = context.major >= 9 ? 1 : 0;
   cudaLaunchKernelEx(&config, kernel, args...);
 }
 

@@ -16,6 +16,7 @@ struct DepthwiseParams {
   RowsOut z;
   const float* weight;  // (filters, 9). Channels past the filters are padding.
   const float* affine;
+  const float* output_affine;  // Of a second norm that is fixed, to apply while storing.
   double* sums;
   int64_t images;
   int height;
@@ -35,7 +36,7 @@ struct DepthwiseBackwardParams {
   const float* output_affine;
   const float* output_slopes;
   double* sums;
-  float* weight_sums;  // (slabs, filters, 9)
+  double* weight_sums;  // (slabs, channels, 9)
   int64_t images;
   int height;
   int width;
@@ -149,6 +150,12 @@ __global__ void __launch_bounds__(kBlock, 4 - S) depthwise_kernel(const Depthwis
   const auto shift = table_row<G::kStaged>(p.affine, kShift, channels, G::staged_channel());
   float taps[kTaps][G::kLane];
   load_filters(taps, p.weight, channel, p.filters);
+  const auto gain = table_row<G::kLane>(p.output_affine, kScale, channels, channel);
+  const auto lift = table_row<G::kLane>(p.output_affine, kShift, channels, channel);
+  if (p.output_affine) {
+#pragma unroll
+    for (int i = 0; i < kTaps * G::kLane; ++i) taps[i % kTaps][i / kTaps] *= gain[i / kTaps];
+  }
   Moments moments[G::kLane];
   int count = 0;
 
@@ -172,7 +179,9 @@ __global__ void __launch_bounds__(kBlock, 4 - S) depthwise_kernel(const Depthwis
 #pragma unroll
     for (int c = 0; c < G::kColumns; ++c) {
       if (at.x + c >= g.output_width) break;
-      float sums[G::kLane] = {};
+      float sums[G::kLane];
+#pragma unroll
+      for (int k = 0; k < G::kLane; ++k) sums[k] = lift[k];
 #pragma unroll
       for (int t = 0; t < kTaps; ++t) {
         const int i = t / 3, j = c * S + t % 3;
@@ -294,9 +303,9 @@ __global__ void __launch_bounds__(kBlock, 2)
   }
   // A lane's filters lie side by side in the weight, so one reduction takes all their taps.
   const int begin = blockIdx.x * G::kChannels;
-  sum_over_block<G::kLane * kTaps>(
-      p.weight_sums + (int64_t{blockIdx.y} * p.filters + begin) * kTaps,
-      (p.filters - begin) * kTaps, [&](int i) { return tap_sums[i % kTaps][i / kTaps]; });
+  sum_over_block<G::kLane * kTaps>(p.weight_sums + (int64_t{blockIdx.y} * channels + begin) * kTaps,
+                                   (channels - begin) * kTaps,
+                                   [&](int i) { return tap_sums[i % kTaps][i / kTaps]; });
 }
 
 template <typename T, typename Params>

@@ -44,6 +44,13 @@ struct SlopesParams {
   int slabs;
 };
 
+struct TotalsParams {
+  const double* sums;
+  float* totals;  // (2, channels)
+  int channels;
+  int slabs;
+};
+
 constexpr int kSlices = kThreads / kLanes;
 
 template <typename T>
@@ -163,6 +170,15 @@ __global__ void __launch_bounds__(kThreads) slopes_kernel(const __grid_constant_
   p.slopes[kOffset * p.channels + channel] = training ? -share * total.x - slope * mean : 0.0;
 }
 
+__global__ void __launch_bounds__(kThreads) totals_kernel(const TotalsParams p) {
+  await_inputs();
+  const int channel = blockIdx.x * kLanes + threadIdx.x;
+  const double2 total = add_slabs(p.sums, p.slabs, p.channels, channel);
+  if (threadIdx.y != 0 || channel >= p.channels) return;
+  p.totals[channel] = total.x;
+  p.totals[p.channels + channel] = total.y;
+}
+
 template <typename T>
 void norm_moments(const MomentsParams& p, const Context& context) {
   const Tiling tiling = tile(total_channels(p.x), kReductionColumns, p.slabs);
@@ -179,8 +195,14 @@ void norm_slopes(const SlopesParams& p, const Context& context) {
   launch(slopes_kernel, ceil_div(p.channels, kLanes), dim3(kLanes, kSlices), context, p);
 }
 
+template <typename>
+void slab_totals(const TotalsParams& p, const Context& context) {
+  launch(totals_kernel, ceil_div(p.channels, kLanes), dim3(kLanes, kSlices), context, p);
+}
+
 ZOO_KERNEL(norm_moments, MomentsParams)
 ZOO_KERNEL(norm_coefficients, CoefficientsParams)
 ZOO_KERNEL(norm_slopes, SlopesParams)
+ZOO_KERNEL(slab_totals, TotalsParams)
 
 }  // namespace zoo

@@ -137,24 +137,25 @@ struct Moments {
   }
 };
 
-template <int N, typename Out>
+template <int N, typename Term>
 __device__ __forceinline__ auto block_terms() {
-  __shared__ Out terms[N][kThreads + 1];
+  __shared__ Term terms[N][kThreads + 1];
   return terms;
 }
 
 // Sums `value(k)`, for N channels a thread, over threadIdx.y in a fixed order. The block's channel
 // c goes to out[c] if c < limit. Every thread of the block must call it.
-template <int N, typename Out, typename Value>
-__device__ __forceinline__ void sum_over_block(Out* out, int limit, Value value) {
-  const auto terms = block_terms<N, Out>();
+template <int N, typename Value>
+__device__ __forceinline__ void sum_over_block(double* out, int limit, Value value) {
+  using Term = std::decay_t<decltype(value(0))>;
+  const auto terms = block_terms<N, Term>();
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
   __syncthreads();
 #pragma unroll
   for (int k = 0; k < N; ++k) terms[k][thread] = value(k);
   __syncthreads();
   for (int c = thread; c < min(int(blockDim.x) * N, limit); c += blockDim.x * blockDim.y) {
-    Out total = 0;
+    Term total = 0;
 #pragma unroll 8
     for (int y = 0; y < blockDim.y; ++y) total += terms[c % N][y * blockDim.x + c / N];
     out[c] = total;

@@ -10,6 +10,7 @@ from torch.nn.utils import prune
 from zoo.layers import FrozenBatchNorm2d, ShuffleNetUnit, freeze_bn, fused
 from zoo.layers.conv import ConvReLU
 from zoo.layers.inception import Inception
+from zoo.layers.linear import Linear
 from zoo.layers.pooling import MaxPool2d
 from zoo.models.resnet import Bottleneck
 from zoo.ops import kernels
@@ -131,3 +132,16 @@ def test_frozen_norm_stays_frozen_and_keeps_its_eps():
     close(frozen.state_dict(), state)
     assert isinstance(frozen, FrozenBatchNorm2d)
     assert not list(frozen.parameters())
+
+
+def test_linear_keeps_its_weight_gradient_in_float32(kernel_device):
+    layer = Linear(24, 16).to(kernel_device)
+    x = torch.randn(40, 24, device=kernel_device).bfloat16().requires_grad_()
+    with torch.autocast(kernel_device.type, torch.bfloat16):
+        y = layer(x)
+        expected = nn.functional.linear(x, layer.weight, layer.bias)
+    upstream = torch.randn_like(y)
+    dx, dweight, dbias = torch.autograd.grad(y, [x, *layer.parameters()], upstream)
+    plain = torch.autograd.grad(expected, [x, layer.bias], upstream)
+    close((y, dx, dbias), (expected, *plain))
+    close(dweight, (upstream.double().T @ x.double()).float())

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from zoo.layers.conv import ConvStack
+from zoo.layers.linear import Linear
 from zoo.layers.pooling import AdaptiveAvgPool2d
 from zoo.models.base import ImageModel
 
@@ -39,4 +40,4 @@ def conv_relu(
 
 
 def linear_relu(inputs: int, outputs: int) -> list[nn.Module]:
-    return [nn.Linear(inputs, outputs), nn.ReLU()]
+    return [Linear(inputs, outputs), nn.ReLU()]

@@ -65,6 +65,10 @@ def cudnn_relu(x, weight, bias, *geometry):
     return cudnn_add_relu(x, weight, 0, 0, bias, *geometry)
 
 
+def mm(a, b, out_dtype=None, **options):
+    return torch.matmul(a.to(out_dtype or a.dtype), b.to(out_dtype or b.dtype), **options)
+
+
 @contextmanager
 def emulate():
     """Inside the block, CPU tensors take the kernels, under `kernels=cuda`."""
@@ -76,5 +80,6 @@ def emulate():
         stack.enter_context(patch.object(binding, "_properties", lambda _: (MULTIPROCESSORS, 9)))
         stack.enter_context(patch.object(torch, "cudnn_convolution_relu", cudnn_relu))
         stack.enter_context(patch.object(torch, "cudnn_convolution_add_relu", cudnn_add_relu))
+        stack.enter_context(patch.object(torch, "mm", mm))
         stack.enter_context(backend.kernels("cuda"))
         yield torch.device("cpu")
