@@ -200,6 +200,7 @@ CASES = [
     ),
     _plain(ops.max_pool2d, (2, 20, 12, 14), 3, 2, ceil_mode=True),
     _plain(ops.max_pool2d, (2, 136, 7, 5), 3, 1, 1),
+    _plain(ops.max_pool2d, (2, 8, 12, 5), 3, 1),
     _plain(ops.max_pool2d, (2, 1, 7, 9), 2),
     _plain(ops.max_pool2d, (2, 8, 11, 9), (5, 2), (3, 4), (2, 1), ceil_mode=True),
     *(

@@ -3,7 +3,8 @@
 // Forward, a thread takes 8 channels of one output. The affine map and the ReLU are monotonic, so
 // it finds the largest raw x, or the smallest where the scale is negative, and maps only that.
 // Backward, a thread takes 8 channels of one input and gathers from the windows that hold it, with
-// no atomics. Each way makes one pass over the large tensor.
+// no atomics. Each way makes one pass over the large tensor. At stride 1
+// a thread takes a strip of pixels, one above the other, whose windows share their loads.
 #include "window.cuh"
 
 namespace zoo {
@@ -54,9 +55,29 @@ __device__ __forceinline__ uint32_t displaces(uint32_t value, uint32_t best) {
   }
 }
 
+template <int S>
+constexpr int kStrip = S == 1 ? 4 : 1;
+
+// The largest values so far, and their taps, which are as wide as the values.
+template <typename T>
+struct Best {
+  Vector<T> values, taps;
+
+  // `step` is added to the other's taps. The first of equals stays, as in torch.
+  __device__ __forceinline__ void consider(const Best& other, unsigned step, bool first) {
+#pragma unroll
+    for (int w = 0; w < Vector<T>::kWords; ++w) {
+      const uint32_t value = other.values.word[w], tap = other.taps.word[w] + step * 0x10001u;
+      const uint32_t wins = first ? ~0u : displaces<T>(value, values.word[w]);
+      values.word[w] = (value & wins) | (values.word[w] & ~wins);
+      taps.word[w] = (tap & wins) | (taps.word[w] & ~wins);
+    }
+  }
+};
+
 template <typename T, int K, int S, bool Normed>
-__global__ void __launch_bounds__(kThreads, 3) max_pool_kernel(const MaxPoolParams p) {
-  constexpr int kWords = Vector<T>::kWords, kPerWord = kLanes / kWords;
+__global__ void __launch_bounds__(kThreads, S == 1 ? 2 : 3) max_pool_kernel(const MaxPoolParams p) {
+  constexpr int kPerWord = kLanes / Vector<T>::kWords, R = kStrip<S>;
   await_inputs();
   const int channel = first_channel(), channels = p.x.channels;
   if (channel >= channels) return;
@@ -70,53 +91,62 @@ __global__ void __launch_bounds__(kThreads, 3) max_pool_kernel(const MaxPoolPara
   for (int k = 0; k < kLanes; ++k) zeros[k] = scale[k] < 0.f ? -0.f : 0.f;
   const Vector<T> signs = Normed ? Vector<T>::round(zeros) : Vector<T>{};
 
-  walk_pixels(p.images, p.output_size, [&](unsigned row, Pixel at) {
-    const int top = down.start(at.y), left = across.start(at.x);
-    Vector<T> best, where;
-    // A tap in the padding repeats its nearest pixel, so no load waits on a branch.
+  const auto flip = [&](Vector<T> values) {
 #pragma unroll
-    for (int i = 0; i < down.size; ++i) {
-#pragma unroll
-      for (int j = 0; j < across.size; ++j) {
-        const int iy = down.nearest_input(top + i), ix = across.nearest_input(left + j);
-        const auto values = x.load((at.image * down.inputs + iy) * across.inputs + ix);
-        const uint32_t tap = ((iy - top) * across.size + ix - left) * 0x10001u;
-#pragma unroll
-        for (int w = 0; w < kWords; ++w) {
-          const uint32_t value = values.word[w] ^ signs.word[w];
-          if (i == 0 && j == 0) {
-            best.word[w] = value, where.word[w] = tap;
-          } else {
-            const uint32_t wins = displaces<T>(value, best.word[w]);
-            best.word[w] = (value & wins) | (best.word[w] & ~wins);
-            where.word[w] = (tap & wins) | (where.word[w] & ~wins);
-          }
-        }
-      }
-    }
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) best.word[w] ^= signs.word[w];
+    for (int w = 0; w < Vector<T>::kWords; ++w) values.word[w] ^= signs.word[w];
+    return values;
+  };
+  const auto finish = [&](unsigned row, const Best<T>& best) {
+    const Vector<T> raw = flip(best.values);
     Taps taps = {};
     float results[kLanes];
     unsigned mask = 0;
 #pragma unroll
     for (int k = 0; k < kLanes; ++k) {
-      const float value = fmaf(best[k], scale[k], shift[k]);
+      const float value = fmaf(raw[k], scale[k], shift[k]);
       const bool closed = Normed && value <= 0.f;
-      const unsigned tap = where.word[k / kPerWord] >> (k % kPerWord * 16) & 0xff;
+      const unsigned tap = best.taps.word[k / kPerWord] >> (k % kPerWord * 16) & 0xff;
       results[k] = closed ? 0.f : value;
       mask |= closed ? 0 : 1 << k;
       taps.word[k / 4] |= (closed ? kClosedTap : tap) << (k % 4 * 8);
     }
-    y.store(row, Normed ? Vector<T>::round(results) : best);
+    y.store(row, Normed ? Vector<T>::round(results) : raw);
     if (p.taps) taps.store(p.taps + uint64_t{row} * channels + channel);
     if (Normed && p.mask) p.mask[(uint64_t{row} * channels + channel) / kLanes] = mask;
-    if (Normed && chosen.data) chosen.store(row, best);
+    if (Normed && chosen.data) chosen.store(row, raw);
+  };
+
+  walk_pixels<R>(p.images, p.output_size, [&](unsigned row, Pixel at) {
+    const int top = down.start(at.y), left = across.start(at.x);
+    Best<T> best[R] = {};
+    // A tap in the padding repeats its nearest pixel, so no load waits on a branch.
+#pragma unroll
+    for (int i = 0; i < down.size + R - 1; ++i) {
+      const int iy = down.nearest_input(top + i);
+      Best<T> line = {};
+#pragma unroll
+      for (int j = 0; j < across.size; ++j) {
+        const int ix = across.nearest_input(left + j);
+        const auto values = x.load((at.image * down.inputs + iy) * across.inputs + ix);
+        line.consider({flip(values), {}}, ix - left, j == 0);
+      }
+#pragma unroll
+      for (int r = 0; r < R; ++r) {
+        if (i >= r && i < r + down.size)
+          best[r].consider(line, (iy - top - r) * across.size, i == r);
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < R; ++r) {
+      if (at.y + r < down.outputs) finish(row + r * across.outputs, best[r]);
+    }
   });
 }
 
 template <typename T, int K, int S, bool Sloped>
-__global__ void __launch_bounds__(kThreads, 3) max_unpool_kernel(const MaxUnpoolParams p) {
+__global__ void __launch_bounds__(kThreads, S == 1 ? 2 : 3)
+    max_unpool_kernel(const MaxUnpoolParams p) {
+  constexpr int R = kStrip<S>;
   await_inputs();
   const int channel = first_channel(), channels = p.dy.channels;
   if (channel >= channels) return;
@@ -127,42 +157,52 @@ __global__ void __launch_bounds__(kThreads, 3) max_unpool_kernel(const MaxUnpool
   const auto slope = coefficients(Sloped ? p.slopes : nullptr, kSlope, channels, channel);
   const auto offset = coefficients(Sloped ? p.slopes : nullptr, kOffset, channels, channel);
 
-  walk_pixels(p.images, p.input_size, [&](unsigned row, Pixel at) {
-    const Vector<T> values = Sloped ? x.load(row) : Vector<T>{};
-    float sums[kLanes] = {};
+  walk_pixels<R>(p.images, p.input_size, [&](unsigned row, Pixel at) {
+    Vector<T> values[R] = {};
 #pragma unroll
-    for (int i = 0; i < down.overlap(); ++i) {
+    for (int r = 0; r < R; ++r) {
+      if (Sloped && at.y + r < down.inputs) values[r] = x.load(row + r * across.inputs);
+    }
+    float sums[R][kLanes] = {};
+#pragma unroll
+    for (int i = 1 - R; i < down.overlap(); ++i) {
 #pragma unroll
       for (int j = 0; j < across.overlap(); ++j) {
         const int oy = down.last_window(at.y) - i, ox = across.last_window(at.x) - j;
-        const unsigned window =
-            (at.image * down.outputs + down.nearest_output(oy)) * across.outputs +
-            across.nearest_output(ox);
+        const unsigned line = at.image * down.outputs + down.nearest_output(oy);
+        const unsigned window = line * across.outputs + across.nearest_output(ox);
         const auto gradients = dy.load(window);
         const auto taps = Taps::load(p.taps + uint64_t{window} * channels + channel);
-        const unsigned tap = (at.y - down.start(oy)) * across.size + at.x - across.start(ox);
-        const uint32_t mine =
-            (down.holds(oy, at.y) && across.holds(ox, at.x) ? tap : kNoTap) * 0x01010101u;
 #pragma unroll
-        for (int k = 0; k < kLanes; ++k) {
-          if (((taps.word[k / 4] ^ mine) & 0xffu << (k % 4 * 8)) == 0) sums[k] += gradients[k];
+        for (int r = 0; r < R; ++r) {
+          if (i + r < 0 || i + r >= down.overlap()) continue;
+          const unsigned tap = (at.y + r - down.start(oy)) * across.size + at.x - across.start(ox);
+          const bool held = down.holds(oy, at.y + r) && across.holds(ox, at.x);
+          const uint32_t mine = (held ? tap : kNoTap) * 0x01010101u;
+#pragma unroll
+          for (int k = 0; k < kLanes; ++k) {
+            if (((taps.word[k / 4] ^ mine) & 0xffu << (k % 4 * 8)) == 0) sums[r][k] += gradients[k];
+          }
         }
       }
     }
 #pragma unroll
-    for (int k = 0; k < kLanes; ++k) {
-      sums[k] *= scale[k];
-      if (Sloped) sums[k] += fmaf(values[k], slope[k], offset[k]);
+    for (int r = 0; r < R; ++r) {
+#pragma unroll
+      for (int k = 0; k < kLanes; ++k) {
+        sums[r][k] *= scale[k];
+        if (Sloped) sums[r][k] += fmaf(values[r][k], slope[k], offset[k]);
+      }
+      if (at.y + r < down.inputs) dx.store(row + r * across.inputs, Vector<T>::round(sums[r]));
     }
-    dx.store(row, Vector<T>::round(sums));
   });
 }
 
 template <typename T>
 void max_pool(const MaxPoolParams& p, const Context& context) {
-  const Tiling tiling = tile_pixels(p.x.channels, p.images, p.output_size, context);
   with_shape(p, [&](auto shape) {
     constexpr int K = decltype(shape)::kSize, S = decltype(shape)::kStride;
+    const Tiling tiling = tile_pixels(p.x.channels, p.images, p.output_size, context, kStrip<S>);
     const auto kernel = p.affine ? max_pool_kernel<T, K, S, true> : max_pool_kernel<T, K, S, false>;
     launch(kernel, tiling.grid, tiling.block, context, p);
   });
@@ -170,9 +210,9 @@ void max_pool(const MaxPoolParams& p, const Context& context) {
 
 template <typename T>
 void max_unpool(const MaxUnpoolParams& p, const Context& context) {
-  const Tiling tiling = tile_pixels(p.dy.channels, p.images, p.input_size, context);
   with_shape(p, [&](auto shape) {
     constexpr int K = decltype(shape)::kSize, S = decltype(shape)::kStride;
+    const Tiling tiling = tile_pixels(p.dy.channels, p.images, p.input_size, context, kStrip<S>);
     const auto kernel =
         p.slopes ? max_unpool_kernel<T, K, S, true> : max_unpool_kernel<T, K, S, false>;
     launch(kernel, tiling.grid, tiling.block, context, p);

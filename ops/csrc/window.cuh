@@ -50,19 +50,22 @@ void with_shape(const Params& p, Body body) {
 }
 
 // Calls `body(row, pixel)` for each of this thread's pixels of an (images, size[0], size[1]) map.
-template <typename Body>
+// With strips, the pixel is the top one of that many, some of which may lie below the map.
+template <int Strip = 1, typename Body>
 __device__ __forceinline__ void walk_pixels(int64_t images, const int (&size)[kParts], Body body) {
-  const unsigned rows = images * size[0] * size[1];
+  const unsigned height = ceil_div(size[0], Strip), strips = images * height * size[1];
   const unsigned step = gridDim.y * blockDim.y;
-  for (unsigned row = blockIdx.y * blockDim.y + threadIdx.y; row < rows; row += step) {
-    body(row, pixel_at(row, size[0], size[1]));
+  for (unsigned strip = blockIdx.y * blockDim.y + threadIdx.y; strip < strips; strip += step) {
+    Pixel at = pixel_at(strip, height, size[1]);
+    at.y *= Strip;
+    body(Strip == 1 ? strip : (at.image * size[0] + at.y) * size[1] + at.x, at);
   }
 }
 
 // Narrow, tall blocks, whose neighbouring windows meet in the L1 cache.
 inline Tiling tile_pixels(int channels, int64_t images, const int (&size)[kParts],
-                          const Context& context) {
-  return tile_rows(channels, images * size[0] * size[1], 1, context, 8);
+                          const Context& context, int strip = 1) {
+  return tile_rows(channels, images * ceil_div(size[0], strip) * size[1], 1, context, 8);
 }
 
 }  // namespace zoo
