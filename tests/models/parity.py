@@ -37,6 +37,7 @@ def model_pair(name, form, shape, **options):
     """Our model and its peer, with the same weights and narrow hidden linear layers."""
     with torch.device("meta"):
         pair = [build(name, CLASSES, **options) for build in (build_model, peers.build_peer)]
+    if name in WITHOUT_BN:
         for model in pair:
             _narrow_hidden_layers(model)
     return _matched(*(model.to_empty(device="cpu") for model in pair), form, shape)
@@ -52,7 +53,7 @@ def _narrow_hidden_layers(model):
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
             rows, columns = (64 if n in _HIDDEN_WIDTHS else n for n in layer.weight.shape)
-            layer.__init__(columns, rows, layer.bias is not None)
+            nn.Linear.__init__(layer, columns, rows, device="meta")
 
 
 def _matched(ours, peer, form, shape):

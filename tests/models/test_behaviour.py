@@ -94,7 +94,10 @@ def test_a_unit_compiles_whole_on_the_kernels(kernel_device):
 
 @pytest.mark.parametrize(
     ("device", "backend"),
-    [("cpu", "eager"), pytest.param("cuda", "inductor", marks=pytest.mark.gpu)],
+    [
+        pytest.param("cpu", "eager", marks=pytest.mark.slow),
+        pytest.param("cuda", "inductor", marks=pytest.mark.gpu),
+    ],
 )
 def test_a_model_compiles_whole(device, backend):
     shape = (4, 3, 64, 64)

@@ -8,7 +8,7 @@ from torch import Tensor
 from zoo.bench.workers import Record
 from zoo.ops.checks.harness import relative_error
 
-_TIMES_THE_PEERS_ERROR = 3
+_TIMES_THE_PEERS_ERROR = 2
 # fp32 gets TF32's rounding, since a peer's library may do without TF32 where ours does not.
 _ROUNDING = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-9}
 

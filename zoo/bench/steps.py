@@ -147,13 +147,14 @@ def _warm_up(subject: Subject, side: str, precision: str, turns: Turns) -> Recor
 
 
 def _check(subject: Subject, precision: str, settings: Settings, turns: Turns) -> Record:
-    """Compare logits. cuDNN keeps its first choice for a shape, so this follows the warm-ups."""
     dtype = DTYPES[precision]
+    # TF32 rounds as fp16 does, and cuDNN may give the peer's shapes full fp32 where ours get TF32.
+    yardstick = torch.float16 if precision == "fp32" and subject.device.type == "cuda" else dtype
     with turns.tuning():
+        # cuDNN files its choices by the TF32 switch too, so no timing inherits these untuned ones.
         with torch.no_grad(), cuda_math(tf32=False, autotune=False):
             truth = subject.logits(False, torch.float32)
-        with torch.no_grad(), cuda_math(tf32=True, autotune=False):
-            theirs = subject.logits(False, dtype)
+            theirs = subject.logits(False, yardstick)
         with torch.set_grad_enabled(subject.workload.training):
             ours = subject.logits(True, dtype)
         verdict = compare([ours], [theirs], [truth], dtype, settings.strict)
