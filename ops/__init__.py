@@ -4,15 +4,11 @@ from zoo.ops.avg_pool import adaptive_avg_pool2d, avg_pool2d
 from zoo.ops.backend import kernels
 from zoo.ops.batch_norm import batch_norm
 from zoo.ops.depthwise import depthwise_conv3x3
-from zoo.ops.embed_tokens import embed_tokens
 from zoo.ops.forget_mult import forget_mult
 from zoo.ops.frozen_bn import frozen_bn_add_relu, frozen_bn_bn_add_relu, frozen_bn_relu
 from zoo.ops.max_pool import max_pool2d
-from zoo.ops.pad_weight import pad_weight
-from zoo.ops.penalised_dropout import penalised_dropout
 from zoo.ops.qrnn_pool import qrnn_pool
 from zoo.ops.shuffle import channel_shuffle
-from zoo.ops.token_loss import token_loss
 
 __all__ = [
     "adaptive_avg_pool2d",
@@ -20,15 +16,11 @@ __all__ = [
     "batch_norm",
     "channel_shuffle",
     "depthwise_conv3x3",
-    "embed_tokens",
     "forget_mult",
     "frozen_bn_add_relu",
     "frozen_bn_bn_add_relu",
     "frozen_bn_relu",
     "kernels",
     "max_pool2d",
-    "pad_weight",
-    "penalised_dropout",
     "qrnn_pool",
-    "token_loss",
 ]

@@ -43,7 +43,8 @@ def _reference(
     x: Tensor, seed: Tensor, dropout: float, activation: float, slowness: float
 ) -> tuple[Tensor, Tensor]:
     wide = widen(x)
-    dropped = wide * (keep_mask(seed, *x.shape[1:], dropout).to(wide.dtype) * rescale(dropout))
+    kept = keep_mask(seed, x.shape[1], x.shape[2], dropout)
+    dropped = wide * (kept.to(wide.dtype) * rescale(dropout))
     activation, slowness = _per_term(x, activation, slowness)
     penalty = activation * dropped.square().sum()
     if slowness:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from zoo.ops import embed_tokens, kernels, pad_weight, token_loss
+from zoo.ops import kernels
 from zoo.ops.checks.harness import check_values
 from zoo.ops.checks.sequences import (
     embed_tokens_case,
@@ -12,7 +12,10 @@ from zoo.ops.checks.sequences import (
     penalised_dropout_case,
     token_loss_case,
 )
+from zoo.ops.embed_tokens import embed_tokens
 from zoo.ops.hashed_mask import keep_mask
+from zoo.ops.pad_weight import pad_weight
+from zoo.ops.token_loss import token_loss
 
 
 def test_masks_are_unbiased_and_independent():

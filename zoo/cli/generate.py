@@ -14,6 +14,7 @@ precision=auto, kernels=auto, trainer.accelerator=auto
 
 import logging
 import math
+import sys
 
 from zoo.cli.trained import compose_with_options, load_trained, positive
 from zoo.data.text_corpus import recover_vocabulary
@@ -49,5 +50,10 @@ def main(args: list[str]) -> None:
 
     with kernels(config["kernels"]), autocast(device, dtype):
         log.info("%s", describe_kernels(device))
-        options = {"temperature": temperature, "top_k": top_k, "seed": seed}
-        print(continue_text(model.to(device), vocabulary, prompt, length, **options))
+        model.to(device)
+        text = continue_text(
+            model, vocabulary, prompt, length, temperature=temperature, top_k=top_k, seed=seed
+        )
+    # A terminal that lacks a character shows a question mark.
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding))
