@@ -123,6 +123,17 @@ def test_a_mistake_is_named_before_any_work(images, capsys, mistake, message):
     assert not Path("runs").exists()
 
 
+def test_images_too_small_for_the_model_are_refused(capsys):
+    assert train("model=alexnet", "data.image_size=32") == 1
+    assert "data.image_size=63" in capsys.readouterr().err
+    assert not Path("runs").exists()
+
+
+def test_a_batch_too_small_for_bn_is_explained(images, capsys):
+    assert train(*images, "data.batch_size=1") == 1
+    assert "data.batch_size" in capsys.readouterr().err.splitlines()[-1]
+
+
 def test_evaluation_with_no_weights_is_an_error(capsys):
     assert main(["eval", "model=resnet18"]) == 1
     assert "weights" in capsys.readouterr().err

@@ -101,7 +101,7 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def config_groups(command: str) -> set[str]:
     """The groups in a command's defaults list."""
     text = files("zoo.configs").joinpath(f"{command}.yaml").read_text(encoding="utf-8")
-    entries = OmegaConf.create(text).get("defaults", [])  # type: ignore[union-attr]
+    entries = cast(DictConfig, OmegaConf.create(text)).get("defaults", [])
     return {key.split()[-1] for entry in entries if not isinstance(entry, str) for key in entry}
 
 

@@ -18,7 +18,6 @@ import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
 import torch
 import yaml
@@ -218,8 +217,11 @@ def _image_task(
         classes=data.classes,
         **options,
     )
+    assert isinstance(model, ImageModel)
+    if data.preprocessing.size < model.min_size:
+        raise UserError(f"This model needs data.image_size={model.min_size} or more.")
     if config["freeze"]:
-        freeze(cast(ImageModel, model), config["freeze"])
+        freeze(model, config["freeze"])
     task = ClassificationTask(model, recipe, data.classes, data.preprocessing, objective)
     return task, data, options
 

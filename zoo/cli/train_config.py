@@ -91,7 +91,7 @@ def _new_config(args: list[str], pairs: dict[str, str]) -> Config:
 
 
 def _resumed_run(pairs: dict[str, str]) -> Plan:
-    named = {key: pairs.pop(key) for key in ("resume", "out") if key in pairs}
+    named: dict[str, str] = {key: pairs.pop(key) for key in ("resume", "out") if key in pairs}
     paths = apply_overrides({"resume": None, "out": None}, named)
     file = find_checkpoint(paths["resume"], prefer="last")
     checkpoint = read_checkpoint(file)
@@ -135,15 +135,15 @@ def _settle(config: Config, pairs: dict[str, str]) -> Config:
 
     trainer = config["trainer"]
     limits = ("max_epochs", "max_steps")
-    named = [key for key in limits if {f"trainer.{key}", f"+trainer.{key}"} & pairs.keys()]
     for key in limits:
-        # A limit on the command line replaces the recipe's, whichever of the two that is.
-        if trainer[key] is None or (
-            key not in named and any(trainer[k] != _NO_LIMIT for k in named)
-        ):
+        if trainer[key] in (None, _NO_LIMIT):
             trainer[key] = _NO_LIMIT
-        if trainer[key] != _NO_LIMIT:
+        else:
             check_number(f"trainer.{key}", trainer[key], 1, whole=True)
+    # A limit on the command line replaces the recipe's, whichever of the two that is.
+    named = [key for key in limits if {f"trainer.{key}", f"+trainer.{key}"} & pairs.keys()]
+    if any(trainer[key] != _NO_LIMIT for key in named):
+        trainer.update({key: _NO_LIMIT for key in limits if key not in named})
     if all(trainer[key] == _NO_LIMIT for key in limits):
         raise UserError("The schedule needs a length. Set trainer.max_epochs or trainer.max_steps.")
     if trainer.get("limit_train_batches") == 0:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -28,7 +28,7 @@ class Ranks:
         self.rank = dist.get_rank() if distributed else 0
         self.size = dist.get_world_size() if distributed else 1
         # Decisions travel over gloo, so that reading one does not wait for the GPU.
-        self._host = dist.new_group(backend="gloo") if self.size > 1 else None
+        self._host = _gloo_group() if self.size > 1 else None
 
     def sum_(self, tensor: Tensor) -> None:
         if self.distributed:
@@ -67,7 +67,7 @@ class Lifeline:
     def __init__(self, ranks: Ranks) -> None:
         self.lost = threading.Event()
         self._ranks = ranks
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+        self._group = _gloo_group(timeout=timedelta(days=365))
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
 
@@ -116,6 +116,10 @@ class GraphedDDP(DDPStrategy):
             self.lifeline.leave(healthy)
         if healthy and dist.is_initialized():
             dist.destroy_process_group()
+
+
+def _gloo_group(timeout: timedelta | None = None) -> dist.ProcessGroup:
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
 
 
 def launched_layout() -> tuple[int, int]:

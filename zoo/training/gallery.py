@@ -56,10 +56,10 @@ def _draw(
     figure = Figure(figsize=(2 * _COLUMNS, 2.1 * rows))
     figure.subplots_adjust(0.01, 0.01, 0.99, 1 - 0.2 / rows, hspace=0.3)
     for index, picture in enumerate(pictures):
-        title = f"{shorten(classes[predicted[index]])} {scores[index]:.0%}"
+        title = f"{shorten(classes[int(predicted[index])])} {scores[index]:.0%}"
         right = predicted[index] == labels[index]
         if not right:
-            title += f"\nis {shorten(classes[labels[index]])}"
+            title += f"\nis {shorten(classes[int(labels[index])])}"
         axes = figure.add_subplot(rows, _COLUMNS, index + 1)
         axes.imshow(picture.numpy())
         axes.set_title(title, color="green" if right else "red", fontsize=9, parse_math=False)

@@ -154,7 +154,7 @@ class Monitor(Callback):
             for key, value in self._settings.items()
         }
         for summary in hparams(settings, dict.fromkeys(tags, 0.0)):
-            writer.file_writer.add_summary(summary, self._task.position.step + 1)  # type: ignore[union-attr]
+            writer._get_file_writer().add_summary(summary, self._task.position.step + 1)
 
     def _draw(self) -> None:
         if self._writer and self._drawn_step < self._scored_step:

@@ -81,6 +81,13 @@ def train(
             trainer.fit(task, datamodule=Feed(data, task))
     except Stopped as stop:
         return Outcome(saver.best, stop.status)
+    except ValueError as error:
+        if "more than 1 value per channel" not in str(error):
+            raise
+        raise UserError(
+            "BN cannot train on one value a channel. Raise data.batch_size or data.image_size, "
+            "or use frozen_bn=true."
+        ) from None
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
