@@ -51,7 +51,10 @@ class TextData(LightningDataModule):
 
     def describe(self) -> str:
         """The line for the start of a run."""
-        counts = ", ".join(f"{len(ids):,} {name}" for name, ids in self.corpus.splits.items())
+        splits = self.corpus.splits
+        counts = ", ".join(
+            f"{len(splits[k]):,} {k}" for k in ("train", "val", "test") if k in splits
+        )
         return (
             f"{self.corpus.name}: {counts} {self.vocabulary.unit}; "
             f"a vocabulary of {len(self.vocabulary):,}"
