@@ -67,7 +67,7 @@ def compare(
 ) -> dict[str, float]:
     """Images a second on each path. `images` is 30,000 on a GPU and four batches on a CPU."""
     where = torch.device(device)
-    images = images or (30_000 if where.type == "cuda" else 4 * batch_size)
+    images = images or (30_000 if where.type == "cuda" else max(4 * batch_size, 2 * _CLASSES))
     if images < 3 * batch_size:
         raise UserError(
             f"Timing the pipeline takes at least three batches, {3 * batch_size} images."

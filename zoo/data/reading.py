@@ -111,7 +111,7 @@ class Reader:
                 picture = decode(header, reduction)
         if self.view:
             picture = centre_view(picture, self.view)
-        shape = picture.size[::-1] if picture.mode == "L" else (picture.height, picture.width, 3)
+        shape = [picture.height, picture.width] + ([] if picture.mode == "L" else [3])
         return _Picture(interleaved_row(shape, sample), picture.tobytes())
 
     def _reduction(self, header: Image.Image) -> int:
@@ -124,7 +124,7 @@ def _plain_jpeg(header: Image.Image, file: BinaryIO) -> bytes | None:
     nvJPEG ignores EXIF rotation, decodes progressive files one by one in software, assumes YCbCr,
     and fills in a truncated file without complaint.
     """
-    layers = getattr(header, "layer", ())
+    layers: list[tuple[int, int, int, int]] = getattr(header, "layer", [])
     if (
         header.format != "JPEG"
         or header.info.get("progressive")
