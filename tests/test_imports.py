@@ -84,6 +84,7 @@ def test_the_peers_do_not_use_our_layers():
         assert all(name.startswith(("zoo.bench.peers.", "zoo.errors.")) for name in ours), file
 
 
+@pytest.mark.slow
 def test_a_model_loads_neither_lightning_nor_hydra():
     script = (
         "import sys, zoo; zoo.create_model('shufflenet', width=0.5); zoo.layers, zoo.ops;"

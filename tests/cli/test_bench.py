@@ -101,6 +101,7 @@ def test_every_op_is_timed_beside_a_peer(bench):
     assert "ShuffleNetUnit, best layout" in shown
 
 
+@pytest.mark.slow
 def test_the_ops_agree_with_their_references_on_the_kernels(emulated, tmp_path):
     args = ["sides=ours", "precision=bf16", "kernels=cuda", "seconds=0", f"out={tmp_path}"]
     assert main(["bench", "ops", *args]) == 0
@@ -137,6 +138,7 @@ def test_graphed_steps_have_parts_and_a_peak(bench):
         ("layers model=qrnn", "one image model"),
         ("ops op=forgetmult", "Did you mean forget_mult"),
         ("ops model=resnet18", "takes op="),
+        ("pipeline model=resnet18:frozen", "takes only a model"),
         ("report", "input="),
         ("report input=absent.json", "Cannot read absent.json"),
     ],

@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from contextlib import contextmanager
 
+import pytest
 import torch
 from torch import nn
 
@@ -26,6 +27,12 @@ SHUFFLENET_OPTIONS = [
     for width in (0.5, 1.0, 1.5, 2.0)
     if groups not in (2, 4) or width in (1.0, 2.0)
 ]
+# The emulator can run these too, given time.
+on_the_gpu = pytest.mark.parametrize(
+    "kernel_device",
+    [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("emulated", marks=pytest.mark.slow)],
+    indirect=True,
+)
 
 _HIDDEN_WIDTHS = (3072, 4096)
 _DRAWS = 8

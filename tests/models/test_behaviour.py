@@ -4,7 +4,15 @@ import pytest
 import torch
 from torch import nn
 
-from tests.models.parity import CLASSES, WITH_BN, WITHOUT_BN, model_pair, observe, unit_pair
+from tests.models.parity import (
+    CLASSES,
+    WITH_BN,
+    WITHOUT_BN,
+    model_pair,
+    observe,
+    on_the_gpu,
+    unit_pair,
+)
 from zoo.bench.peers import build_peer
 from zoo.bench.timing import cuda_math
 from zoo.errors import UserError
@@ -85,6 +93,7 @@ def assert_compiles_whole(model, images, backend):
     assert not {k: e for k, e in errors.items() if not e < (3e-2 if "gradient" in k else 1e-4)}
 
 
+@on_the_gpu
 def test_a_unit_compiles_whole_on_the_kernels(kernel_device):
     shape = (3, 24, 5, 6)
     unit = unit_pair(24, 48, 3, "train", shape)[0].to(kernel_device)

@@ -13,6 +13,7 @@ from tests.models.parity import (
     assert_as_accurate,
     assert_same_in_float64,
     model_pair,
+    on_the_gpu,
     unit_pair,
 )
 from zoo.bench.machine import DTYPES
@@ -23,11 +24,6 @@ PRETRAINED_GOOGLENET = {"aux_logits": True, "transform_input": True}
 UNITS = [(24, 48, 3), (48, 48, 3), (16, 32, 1)]
 
 every_precision = pytest.mark.parametrize("precision", DTYPES)
-on_the_gpu = pytest.mark.parametrize(
-    "kernel_device",
-    [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("emulated", marks=pytest.mark.slow)],
-    indirect=True,
-)
 
 
 def images(name, batch, side):

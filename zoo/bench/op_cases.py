@@ -14,6 +14,13 @@ from torch import Tensor, nn
 from zoo import layers, ops
 from zoo.bench import peers
 from zoo.ops.crop_resize import crop_resize
+from zoo.ops.embed_tokens import embed_tokens
+from zoo.ops.max_pool import pool
+from zoo.ops.norm import Norm, Normed
+from zoo.ops.pad_weight import pad_weight
+from zoo.ops.penalised_dropout import penalised_dropout
+from zoo.ops.token_loss import token_loss
+from zoo.ops.window import make_window
 
 Shape = tuple[int, ...]
 Draw = Callable[[torch.device, torch.dtype], list[Tensor]]
@@ -116,6 +123,19 @@ def _max_pool(device: torch.device) -> list[Op]:
     return found
 
 
+def _bias_relu_pool(device: torch.device) -> list[Op]:
+    shape, window = _maps(device, 128, 112), make_window(2, 2, 0, False)
+
+    def draw(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        return [_normal(shape, device, dtype), _normal(shape[1:2], device, torch.float32)]
+
+    def call(x: Tensor, bias: Tensor) -> Tensor:
+        return pool(Normed(x, shape[1], (Norm(shape[1], bias=bias),)), window, relu=True)
+
+    name = _label("bias, ReLU and max pool 2/2", shape)
+    return [Op(name, Call(call, draw), _passes(shape, 2.5, 0.5))]
+
+
 def _avg_pool(device: torch.device) -> list[Op]:
     shape, last = _maps(device, 240, 28), _maps(device, 2048, 7)
     strided = Call(partial(ops.avg_pool2d, kernel_size=3, stride=2, padding=1), _normals(shape))
@@ -173,7 +193,7 @@ def _token_loss(device: torch.device) -> list[Op]:
     def draw(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         return [_normal(shape, device, dtype), torch.randint(shape[1], shape[:1], device=device)]
 
-    return [Op(_label("token_loss", shape), Call(ops.token_loss, draw), _passes(shape, 3))]
+    return [Op(_label("token_loss", shape), Call(token_loss, draw), _passes(shape, 3))]
 
 
 def _pad_weight(device: torch.device) -> list[Op]:
@@ -184,9 +204,39 @@ def _pad_weight(device: torch.device) -> list[Op]:
         return [_normal(shape, device, torch.float32), torch.empty(0, dtype=dtype)]
 
     def call(weight: Tensor, like: Tensor) -> Tensor:
-        return ops.pad_weight(weight, width + 2, width + 2, like.dtype)
+        return pad_weight(weight, width + 2, width + 2, like.dtype)
 
     return [Op(_label("pad_weight", shape), Call(call, draw), _passes(shape, 2, 8))]
+
+
+def _embed_tokens(device: torch.device) -> list[Op]:
+    words, width, text = (10_000, 400, (70, 20)) if device.type == "cuda" else (50, 16, (8, 2))
+
+    def draw(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        tokens = torch.randint(words, text, device=device)
+        return [_normal((words, width), device, dtype), tokens, _seed(device)]
+
+    def call(weight: Tensor, tokens: Tensor, seed: Tensor) -> Tensor:
+        return embed_tokens(weight, tokens, 0.1, 0.4, seed)
+
+    moved = _passes((words + 3 * math.prod(text), width), 1)
+    return [Op(_label("embed_tokens", (*text, width)), Call(call, draw), moved)]
+
+
+def _penalised_dropout(device: torch.device) -> list[Op]:
+    shape = (70, 20, 400) if device.type == "cuda" else (8, 2, 16)
+
+    def call(x: Tensor, seed: Tensor) -> Tensor:
+        return penalised_dropout(x, seed, 0.4, 2.0, 1.0)[0]
+
+    def draw(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        return [_normal(shape, device, dtype), _seed(device)]
+
+    return [Op(_label("penalised_dropout", shape), Call(call, draw), _passes(shape, 5))]
+
+
+def _seed(device: torch.device) -> Tensor:
+    return torch.randint(2**31, (1,), device=device)
 
 
 def _gates_and_inputs(shape: Shape) -> Draw:
@@ -274,12 +324,15 @@ FAMILIES = {
     "shufflenet_unit": Family(_shufflenet_unit, ("fp32", "bf16"), "ShuffleNetUnit, best layout"),
     "batch_norm": Family(_batch_norm),
     "max_pool2d": Family(_max_pool),
+    "bias_relu_pool": Family(_bias_relu_pool),
     "avg_pool2d": Family(_avg_pool),
     "depthwise_conv3x3": Family(_depthwise),
     "channel_shuffle": Family(_channel_shuffle),
     "crop_resize": Family(_crop_resize),
     "token_loss": Family(_token_loss),
     "pad_weight": Family(_pad_weight),
+    "embed_tokens": Family(_embed_tokens, ("fp32",)),
+    "penalised_dropout": Family(_penalised_dropout),
     "forget_mult": Family(_forget_mult, ("fp32",)),
     "qrnn_pool": Family(_qrnn_pool),
     "qrnn_layer": Family(_qrnn_layer),

@@ -138,6 +138,8 @@ def _pipeline(config: Config) -> None:
     (workload,) = _workloads(
         "pipeline", config | {"model": config["model"] or ["googlenet"]}, device
     )
+    if workload.frozen_bn or workload.options or not workload.training or config["out"]:
+        raise UserError("`zoo bench pipeline` takes only a model, a batch and a size, and no out=.")
     with kernels(config["kernels"]):
         result = pipeline.compare(
             workload.model, batch_size=workload.batch, device=device.type, image_size=workload.size
