@@ -11,19 +11,11 @@ import torch.nn.functional as F
 from PIL import Image
 
 import zoo
-from tests.cli.trained_runs import CLASSES, make_picture_run, make_text_run, paint
+from tests.cli.trained_runs import CLASSES, make_text_run, paint
 from tests.weights.fakes import torchvision_model, write_timm_folder
 from zoo.cli import main
 
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    return make_picture_run(tmp_path_factory.mktemp("é [1]"))
-
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("elsewhere")
 
 
 def evaluate(*args):

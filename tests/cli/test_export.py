@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import zoo
-from tests.cli.trained_runs import CLASSES, PREPROCESSING, make_picture_run, make_text_run, save_run
+from tests.cli.trained_runs import CLASSES, PREPROCESSING, make_text_run, save_run
 from tests.weights.fakes import randomise
 from zoo.cli import main
 from zoo.weights import export
@@ -15,15 +15,7 @@ from zoo.weights.checkpoint import Checkpoint
 from zoo.weights.preprocessing import Preprocessing
 from zoo.weights.sources import read_weights
 
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    return make_picture_run(tmp_path_factory.mktemp("export"))
-
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("elsewhere")
 
 
 @pytest.fixture
@@ -38,7 +30,7 @@ def assert_like_the_peer(run, logits, images):
     assert (logits - expected).norm() < 1e-3 * expected.norm()
 
 
-def test_onnx_takes_any_batch_and_carries_its_description(run, onnxruntime):
+def test_onnx_takes_any_batch_and_carries_its_description(run, onnxruntime, monkeypatch, capsys):
     assert main(["export", f"ckpt={run.folder}"]) == 0
     session = onnxruntime.InferenceSession(run.folder / "model.onnx")
     assert session.get_inputs()[0].shape == ["batch", 3, 32, 32]
@@ -48,6 +40,13 @@ def test_onnx_takes_any_batch_and_carries_its_description(run, onnxruntime):
     about = json.loads(session.get_modelmeta().custom_metadata_map["fusezoo"])
     assert (about["classes"], about["preprocessing"]) == (CLASSES, PREPROCESSING.to_dict())
     assert b"site-packages" not in (run.folder / "model.onnx").read_bytes()
+
+    page = (Path(__file__).parents[2] / "docs" / "walkthrough.md").read_text("utf-8")
+    photos = [str(run.data / "test" / name / "0.png") for name in CLASSES]
+    monkeypatch.setattr(sys, "argv", ["label.py", str(run.folder / "model.onnx"), *photos])
+    capsys.readouterr()
+    exec(page.partition("```python")[2].partition("```")[0], {})
+    assert [line.split("\t")[1] for line in capsys.readouterr().out.splitlines()] == CLASSES
 
 
 @pytest.mark.slow

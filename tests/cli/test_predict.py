@@ -6,20 +6,12 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.cli.trained_runs import CLASSES, make_picture_run, make_text_run, paint
+from tests.cli.trained_runs import CLASSES, make_text_run, paint
 from zoo.cli import main
 from zoo.tasks.prediction import find_inputs
 from zoo.training.tables import write_csv
 
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    return make_picture_run(tmp_path_factory.mktemp("predict"))
-
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("elsewhere")
 
 
 def read(file):
