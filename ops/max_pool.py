@@ -46,8 +46,8 @@ def pool(source: Normed, window: Window, *, relu: bool) -> Tensor:
         allow_fallback(f"the max pooling kernels take windows of up to {MOST_TAPS} pixels")
         fused = False
     if not fused:
-        x = torch.relu(source.reference()).to(source.x.dtype) if relu else source.reference()
-        return F.max_pool2d(x, *window[:3], ceil_mode=window.ceil_mode)
+        y = F.max_pool2d(source.reference(), *window[:3], ceil_mode=window.ceil_mode)
+        return y.relu_().to(source.x.dtype) if relu else y
     source = source.for_kernels()
     tensors = [source.x, *parameters_of([source])]
     affine = coefficients([source]) if relu else None

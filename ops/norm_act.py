@@ -93,7 +93,8 @@ def _reference(
     if addend is not None and not relu_first:
         y = y + addend.reference()
     if relu:
-        y = torch.relu(y)
+        fresh = len(terms) > 1 or (addend is not None and not relu_first)
+        y = y.relu_() if fresh else y.relu()
     if addend is not None and relu_first:
         y = y + addend.reference()
     y = shuffle.reference(y.to(inputs[0].x.dtype), groups)

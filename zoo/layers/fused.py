@@ -90,7 +90,9 @@ def start(term: Term | Normed | Tensor) -> Normed:
 
 def relu(term: Term) -> Tensor:
     fusable = _fusable(term)
-    if fusable is not None and can_fold(fusable[1]):
+    if fusable is None:
+        return _call_modules(term).relu_()
+    if can_fold(fusable[1]):
         return convolve_relu(term.x, *fusable)
     return norm_act([start(term)])[0]
 
