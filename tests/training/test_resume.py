@@ -135,11 +135,12 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(run, capsys):
         resource.setrlimit(resource.RLIMIT_FSIZE, (size // 2, limits[1]))
 
     try:
-        with after_batch(EPOCH_BATCHES + 1, fill_disk), capsys.disabled():
+        with after_batch(EPOCH_BATCHES + 1, fill_disk):
             status = train(*run, "out=a")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert status == 1
+    assert "The previous one is intact" in capsys.readouterr().err
     assert last(A).training["position"]["step"] == EPOCH_BATCHES
     assert sorted(f.name for f in (A / "checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
 
