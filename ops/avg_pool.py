@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from zoo.ops.autograd import first_order
 from zoo.ops.backend import use_kernels
 from zoo.ops.binding import Kernel
 from zoo.ops.images import Pair, new_images, pad_channels, pair, require_images, restore
@@ -58,7 +58,7 @@ class _AvgPool(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         dx = new_images(dy, size=ctx.geometry["input_size"])
         _kernel(dy.dtype, source=dy, target=dx, backward=True, **ctx.geometry)

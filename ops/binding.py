@@ -34,7 +34,7 @@ MOST_PIXELS = 4_000_000_000
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _LIBRARY = torch.library.Library("zoo", "FRAGMENT")
-_NUMBERS = {
+_NUMBERS: dict[str, tuple[Any, str]] = {
     "bool": (ctypes.c_bool, "bool"),
     "int": (ctypes.c_int, "SymInt"),
     "int64_t": (ctypes.c_int64, "SymInt"),

@@ -81,12 +81,11 @@ def _compile(libraries: dict[str, Path], flags: list[str], folder: Path) -> None
         raise BuildError("nvcc was not found. Install the CUDA toolkit, or set CUDA_HOME.")
     print(f"Compiling the CUDA kernels into {folder} (once)", file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        with Path(scratch, "build.ninja").open("w", encoding="utf-8") as script:
-            writer = ninja.Writer(script, width=sys.maxsize)
-            writer.rule("nvcc", "$compile -o $out")
-            for name in libraries:
-                command = shlex.join([str(nvcc), *flags, str(SOURCES / f"{name}.cu")])
-                writer.build(f"{name}.so", "nvcc", variables={"compile": ninja.escape(command)})
+        script = ["rule nvcc", "  command = $compile -o $out"]
+        for name in libraries:
+            command = shlex.join([str(nvcc), *flags, str(SOURCES / f"{name}.cu")])
+            script += [f"build {name}.so: nvcc", f"  compile = {ninja.escape(command)}"]
+        Path(scratch, "build.ninja").write_text("\n".join([*script, ""]), encoding="utf-8")
         # By its own path, since the virtual environment need not be on the PATH.
         program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
         result = subprocess.run([program, "-k0", "-C", scratch], capture_output=True, text=True)

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from zoo.ops import dense, patches, shuffle
+from zoo.ops.autograd import first_order
 from zoo.ops.backend import compute_dtype, use_kernels
-from zoo.ops.binding import Kernel
+from zoo.ops.binding import DTYPES, Kernel
 from zoo.ops.images import (
     new_images,
     new_sums,
@@ -58,11 +58,12 @@ class Shared:
     """An input that a 1×1 convolution reads first, and one other op of ours after it.
 
     That op must read `tensor` after the convolution has replaced it. The convolution then gets the
-    op's gradient and adds its own in place, which saves two passes over memory.
+    op's gradient and adds its own in place, which saves two passes over memory. `private` says
+    that nobody else can hold that gradient.
     """
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+    def __init__(self, tensor: Tensor, private: bool = True) -> None:
+        self.tensor, self.private = tensor, private
 
 
 def tensor_of(x: Tensor | Shared) -> Tensor:
@@ -140,6 +141,12 @@ def _run(
     dtype, stride, padding = compute_dtype(source), list(filters.stride), list(filters.padding)
     if source.dim() != 4 or source.shape[1] not in (filters.inputs, padded(filters.inputs)):
         raise ValueError(f"Expected (N, {filters.inputs}, H, W), but got {tuple(source.shape)}.")
+    if any([weight.dtype not in DTYPES for weight in filters.weights]):
+        raise TypeError(
+            f"The input is {source.dtype}, but the weight is {filters.weights[0].dtype}."
+        )
+    if affine is not None and affine.shape[1] != padded(filters.outputs):
+        raise ValueError(f"The norm does not have the convolution's {filters.outputs} channels.")
     cuts = patches.Patches()
     if (
         source.shape[1] <= _IMAGE_CHANNELS
@@ -163,8 +170,8 @@ def _run(
         "stride": cuts.stride,
     }
     # A compiled graph may not change a gradient in place, and sums gradients well enough itself.
-    forks = isinstance(x, Shared) and wants_gradient(source) and not torch.compiler.is_compiling()
-    forks = forks and dense.is_product(dtype, size, stride, padding)
+    forks = isinstance(x, Shared) and x.private and not torch.compiler.is_compiling()
+    forks = forks and wants_gradient(source) and dense.is_product(dtype, size, stride, padding)
     plan = _Plan(layout, stride, padding, relu, forks)
     results = _Convolve.apply(plan, source, affine, bias, residual, *filters.weights)
     if forks and isinstance(x, Shared):
@@ -230,7 +237,7 @@ class _Convolve(torch.autograd.Function):
         return (y, x) if plan.forks else (y,)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor, onto: Tensor | None = None) -> tuple[Tensor | None, ...]:
         x, packed, affine, y, *weights = ctx.saved_tensors
         plan, dx, dbias = ctx.plan, None, None

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from zoo.ops.autograd import first_order
 from zoo.ops.backend import compute_dtype, use_kernels
 from zoo.ops.binding import Kernel
 from zoo.ops.images import (
@@ -135,7 +135,7 @@ class _Depthwise(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, z, affine, output_affine = ctx.saved_tensors
         stride, spans, output_spans, _ = ctx.plan

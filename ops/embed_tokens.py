@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from zoo.ops.autograd import first_order
 from zoo.ops.backend import compute_dtype, use_kernels
 from zoo.ops.binding import Kernel
 from zoo.ops.hashed_mask import check_seed, keep_mask, rescale, threshold
@@ -89,7 +89,7 @@ class _EmbedTokens(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tokens, seed = ctx.saved_tensors
         grad_weight = grad.new_zeros(ctx.shape, dtype=torch.float32)

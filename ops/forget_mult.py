@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from zoo.ops.autograd import first_order
 from zoo.ops.backend import use_kernels
 from zoo.ops.binding import Kernel
 from zoo.ops.scan import (
@@ -55,7 +55,7 @@ class _ForgetMult(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         f, x, h0, out = ctx.saved_tensors
         grad_f, grad_x = empty_sequence(f, f.shape[2]), empty_sequence(x, x.shape[2])

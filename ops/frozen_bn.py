@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from zoo.ops.autograd import first_order
 from zoo.ops.backend import compute_dtype, use_kernels
 from zoo.ops.binding import CHANNEL_MULTIPLE
 from zoo.ops.images import is_planar, require_images, require_like, restore, wants_gradient
@@ -93,7 +93,7 @@ class _Planar(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         mask, affine, addend_affine = ctx.saved_tensors
         rows, dx = _planes(dy), dy.new_empty(dy.shape)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from zoo.ops.autograd import first_order
 from zoo.ops.backend import compute_dtype, use_kernels
 from zoo.ops.dense import wide_product
 from zoo.ops.images import wants_gradient
@@ -29,7 +29,7 @@ class _Linear(torch.autograd.Function):
         return F.linear(x, narrow, bias)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x, narrow = ctx.saved_tensors
         return dy @ narrow, wide_product(dy.T, x), dy.sum(0)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from zoo.ops.autograd import first_order
 from zoo.ops.backend import allow_fallback, use_kernels
 from zoo.ops.binding import Kernel
 from zoo.ops.images import Pair, new_images, pixels, require_images, restore, wants_gradient
@@ -80,7 +80,7 @@ class _MaxPool(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         taps, mask, chosen, affine, x = ctx.saved_tensors
         dx = new_images(dy, size=ctx.geometry["input_size"])

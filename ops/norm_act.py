@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from zoo.ops import shuffle
+from zoo.ops.autograd import first_order
 from zoo.ops.backend import use_kernels
 from zoo.ops.binding import CHANNEL_MULTIPLE, PARTS, Kernel
 from zoo.ops.images import new_images, new_sums, padded, pixels, require_like, wants_gradient
@@ -162,8 +162,8 @@ def _differentiate(
     """The gradients of the inputs, and then of their norms' parameters."""
     dy, channels = dys[0], affine.shape[1]
     dxs = [new_images(dy, padded(width)) for width in order.widths]
-    shared = {"dy": dys, "x": xs, "mask": mask, "affine": affine, "channels": channels}
-    shared |= {"rows": pixels(dy), "groups": order.groups}
+    shared: dict[str, Any] = {"dy": dys, "x": xs, "mask": mask, "affine": affine}
+    shared |= {"rows": pixels(dy), "channels": channels, "groups": order.groups}
     shared |= {"widths": order.widths, "splits": order.splits}
     outputs = {"dx": dxs, "addend_gradient": addend_gradient, "addend_affine": addend_affine}
     if not spans.any_training and not any(needed):
@@ -215,7 +215,7 @@ class _NormAct(torch.autograd.Function):
         return tuple(ys)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
         plan, dys = ctx.plan, list(gradients)
         mask, affine, addend_affine, addend, *xs = ctx.saved_tensors

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from zoo.ops.autograd import first_order
 from zoo.ops.backend import use_kernels
 from zoo.ops.binding import Kernel
 from zoo.ops.hashed_mask import check_seed, keep_mask, rescale, threshold
@@ -83,7 +83,7 @@ class _PenalisedDropout(torch.autograd.Function):
         return dropped, partial.sum()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_dropped: Tensor, grad_penalty: Tensor) -> tuple[Tensor | None, ...]:
         x, seed = ctx.saved_tensors
         grad_x = x.new_empty(x.shape)

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from zoo.errors import unknown_name
+from zoo.ops.autograd import first_order
 from zoo.ops.backend import use_kernels
 from zoo.ops.binding import Kernel
 from zoo.ops.hashed_mask import check_seed, keep_mask, rescale, threshold
@@ -159,7 +159,7 @@ class _Pool(torch.autograd.Function):
         return out, last
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(
         ctx: Any, grad: Tensor | None, grad_last: Tensor | None
     ) -> tuple[Tensor | None, ...]:

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from zoo.ops.autograd import first_order
 from zoo.ops.backend import use_kernels
 from zoo.ops.binding import Kernel
 from zoo.ops.scan import widen
@@ -61,7 +61,7 @@ class _TokenLoss(torch.autograd.Function):
         return losses
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         logits, targets, log_sums = ctx.saved_tensors
         grad_logits = logits.new_empty(logits.shape)

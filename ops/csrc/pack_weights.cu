@@ -42,7 +42,9 @@ struct Filter {
   template <typename T>
   __device__ __forceinline__ float fold(const PackParams& p) const {
     if (p.bias && blockIdx.y == 0 && threadIdx.x == 0) {
-      static_cast<T*>(p.bias)[blockIdx.x] = p.affine[kShift * rows + row];
+      // A shift that fp16 can't hold must not become −∞, which the ReLU would turn into a quiet 0.
+      const T shift = p.affine[kShift * rows + row];
+      static_cast<T*>(p.bias)[blockIdx.x] = isinf(float(shift)) ? T(NAN) : shift;
     }
     return p.affine ? p.affine[kScale * rows + row] : 1.f;
   }

@@ -39,7 +39,7 @@ class ConvStack(nn.Sequential):
             kinds = zip(layers, (nn.Conv2d, nn.ReLU, nn.MaxPool2d), strict=False)
             matches = [isinstance(layer, kind) for layer, kind in kinds]
             if matches == [True, True, True]:
-                x, layers = fused.relu_pool(Term(x, layers[0]), layers[2]), layers[3:]  # type: ignore[arg-type]
+                x, layers = fused.relu_pool(Term(x, layers[0]), layers[2]), layers[3:]
             elif matches[:2] == [True, True]:
                 x, layers = fused.relu(Term(x, layers[0])), layers[2:]
             else:

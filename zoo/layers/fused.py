@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from zoo.errors import UserError
 from zoo.layers.frozen import FrozenBatchNorm2d
 from zoo.layers.pooling import window_of
 from zoo.ops import max_pool, shuffle
@@ -32,6 +33,25 @@ class Term(NamedTuple):
     conv: nn.Module
     norm: nn.Module | None = None
     shuffle: int = 1
+
+
+def _hooked(module: nn.Module) -> bool:
+    """A hook must see its module called. Pruning, for one, sets the weight in a hook."""
+    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
+
+
+def share(x: Tensor, second_reader: nn.Module | None = None) -> Shared:
+    """Mark `x` as read by a 1×1 convolution, and then by `second_reader` or a residual sum."""
+    readers = [] if second_reader is None else list(second_reader.modules())
+    return Shared(x, private=not any([_hooked(module) for module in readers]))
+
+
+def require_relu(*modules: nn.Module) -> None:
+    """For the modules that stand for a fused ReLU, and are never called."""
+    for module in modules:
+        if not isinstance(module, nn.ReLU):
+            raise UserError(f"This model's ReLUs are fused, so {module} cannot replace one.")
 
 
 def _norm_of(conv: nn.Conv2d, norm: nn.Module | None) -> Norm | None:
@@ -62,10 +82,8 @@ def _fusable(term: Term) -> tuple[Filters, Norm] | None:
         (conv.weight,), pair(conv.stride), pair(conv.padding), conv.groups, term.shuffle
     )
     norm = _norm_of(conv, term.norm)
-    # A hook must see its module called. Pruning, for one, sets the weight in a hook.
-    modules = [conv] if term.norm is None else [conv, term.norm]
-    hooked = any([len(m._forward_hooks) + len(m._forward_pre_hooks) > 0 for m in modules])
-    return None if norm is None or hooked else (filters, norm)
+    hooked = _hooked(conv) or (term.norm is not None and _hooked(term.norm))
+    return None if norm is None or norm.width != conv.out_channels or hooked else (filters, norm)
 
 
 def _call_modules(term: Term) -> Tensor:
@@ -91,7 +109,8 @@ def start(term: Term | Normed | Tensor) -> Normed:
 def relu(term: Term) -> Tensor:
     fusable = _fusable(term)
     if fusable is None:
-        return _call_modules(term).relu_()
+        y = _call_modules(term)
+        return y.relu() if _hooked(term.conv if term.norm is None else term.norm) else y.relu_()
     if can_fold(fusable[1]):
         return convolve_relu(term.x, *fusable)
     return norm_act([start(term)])[0]
@@ -100,7 +119,12 @@ def relu(term: Term) -> Tensor:
 def relu_each(terms: Sequence[Term]) -> list[Tensor]:
     """`relu` of up to four like convolutions of the same input, run as one."""
     parts = [part for part in map(_fusable, terms) if part is not None]
-    if len(parts) < len(terms):
+    forms = [(f.weights[0].shape[1:], *f[1:]) for f, _ in parts]
+    if (
+        len(parts) < len(terms)
+        or any([form != forms[0] for form in forms])
+        or parts[0][0].groups > 1
+    ):
         return [relu(Term(tensor_of(term.x), term.conv, term.norm)) for term in terms]
     first, norms = parts[0][0], tuple([norm for _, norm in parts])
     merged = Filters(tuple([f.weights[0] for f, _ in parts]), first.stride, first.padding)
@@ -121,7 +145,10 @@ def relu_cat(
     return norm_act(parts, groups=groups, split=split)
 
 
-def relu_pool(term: Term, pool: nn.MaxPool2d) -> Tensor:
+def relu_pool(term: Term, pool: nn.Module) -> Tensor:
+    """`pool(relu(term))`, fused if the pool is a plain max pool."""
+    if not isinstance(pool, nn.MaxPool2d) or pool.dilation != 1 or _hooked(pool):
+        return pool(relu(term))
     return max_pool.pool(start(term), window_of(pool), relu=True)
 
 
@@ -148,11 +175,16 @@ def _add(term: Term, shortcut: Term | Tensor, relu_first: bool) -> Tensor:
     return norm_act([main], addend=addend, relu_first=relu_first)[0]
 
 
+def _is_depthwise(filters: Filters) -> bool:
+    shape = tuple(filters.weights[0].shape) == (filters.groups, 1, 3, 3)
+    return shape and filters.padding == (1, 1) and filters.stride in ((1, 1), (2, 2))
+
+
 def depthwise(source: Term | Normed | Tensor, conv: nn.Module, norm: nn.Module) -> Tensor:
     """`norm(conv(source))` for a depthwise 3×3 `conv`. A source that is no tensor gets a ReLU."""
     activated, part = not isinstance(source, Tensor), start(source)
     fusable = _fusable(Term(part.x, conv, norm))
-    if fusable is None:
+    if fusable is None or not _is_depthwise(fusable[0]):
         return _call_modules(Term(norm_act([part])[0] if activated else part.x, conv, norm))
     filters, output_norm = fusable
     part = Normed(part.x, output_norm.width, part.norms)

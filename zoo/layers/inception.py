@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from zoo.layers import fused
 from zoo.layers.conv import ConvReLU
-from zoo.layers.fused import Shared, Term
+from zoo.layers.fused import Term
 
 
 class Inception(nn.Module):
@@ -43,7 +43,7 @@ class Inception(nn.Module):
             self.branch4.append(ConvReLU(inputs, projection, 1, eps=eps))
 
     def forward(self, x: Tensor) -> Tensor:
-        shared = Shared(x)
+        shared = fused.share(x, self.branch4[0])
         branches = [list(self.branch2), list(self.branch3)]
         if self.branch1 is not None:
             branches.insert(0, [self.branch1])

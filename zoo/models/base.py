@@ -16,13 +16,22 @@ class ImageModel(nn.Module):
     min_size = 1
 
     def check(self, x: Tensor) -> None:
-        if x.dim() != 4:
-            raise UserError(f"Images must have the shape (N, 3, H, W), not {tuple(x.shape)}.")
+        channels = self._input_channels()
+        if x.dim() != 4 or x.shape[1] != channels:
+            raise UserError(
+                f"Images must have the shape (N, {channels}, H, W), not {tuple(x.shape)}."
+            )
         if min(x.shape[2:]) < self.min_size:
             raise UserError(
                 f"{type(self).__name__} needs images of at least {self.min_size}×{self.min_size} "
                 f"pixels, not {x.shape[2]}×{x.shape[3]}."
             )
+
+    def _input_channels(self) -> int:
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d):
+                return module.in_channels
+        return 3
 
     def initialise(self) -> None:
         """He's initialisation, under which activations keep their size from layer to layer."""

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from zoo.layers import fused
 from zoo.layers.conv import conv2d
-from zoo.layers.fused import Shared, Term
+from zoo.layers.fused import Term
 from zoo.layers.pooling import AdaptiveAvgPool2d, MaxPool2d
 from zoo.models.base import ImageModel
 
@@ -45,7 +45,7 @@ class Bottleneck(nn.Module):
         self.downsample = _downsample(inputs, outputs, stride)
 
     def forward(self, x: Tensor) -> Tensor:
-        shared = Shared(x)
+        shared = fused.share(x, self.downsample)
         y = fused.relu(Term(shared, self.conv1, self.bn1))
         y = fused.relu(Term(y, self.conv2, self.bn2))
         shortcut = _shortcut(shared.tensor, self.downsample)
@@ -66,7 +66,7 @@ class ResNet(ImageModel):
 
         grown = block.expansion
         self.conv1, self.bn1 = conv2d(3, 64, 7, 2), nn.BatchNorm2d(64)
-        self.maxpool = MaxPool2d(3, 2, 1)
+        self.relu, self.maxpool = nn.ReLU(), MaxPool2d(3, 2, 1)
         self.layer1 = stage(64, 64, 1, depths[0])
         self.layer2 = stage(64 * grown, 128, 2, depths[1])
         self.layer3 = stage(128 * grown, 256, 2, depths[2])
@@ -77,6 +77,7 @@ class ResNet(ImageModel):
 
     def forward(self, x: Tensor) -> Tensor:
         self.check(x)
+        fused.require_relu(self.relu)
         x = fused.relu_pool(Term(x, self.conv1, self.bn1), self.maxpool)
         x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
         return self.fc(self.avgpool(x).flatten(1))

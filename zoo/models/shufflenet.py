@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from zoo.errors import UserError
 from zoo.layers import fused
 from zoo.layers.conv import conv2d
-from zoo.layers.fused import Normed, Shared, Term
+from zoo.layers.fused import Normed, Term
 from zoo.layers.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from zoo.models.base import ImageModel
 
@@ -35,7 +35,9 @@ class Unit(nn.Module):
         self.branch_proj = AvgPool2d(3, 2, 1) if stride == 2 else None
 
     def forward(self, x: Tensor) -> Tensor:
-        shared, (reduce, reduce_bn, _, depthwise, depthwise_bn) = Shared(x), self.branch_main_1
+        reduce, reduce_bn, relu, depthwise, depthwise_bn = self.branch_main_1
+        fused.require_relu(relu)
+        shared = fused.share(x, self.branch_proj)
         y = fused.depthwise(Term(shared, reduce, reduce_bn), depthwise, depthwise_bn)
         branch = Term(y, self.branch_main_2[0], self.branch_main_2[1], self.shuffle)
         if self.branch_proj is None:
@@ -62,7 +64,7 @@ class ShuffleNet(ImageModel):
                 f"{outputs / 4:g} channels. Use width 1 or 2, or 1, 3 or 8 groups."
             )
         inputs = {0.5: {3: 12, 8: 16}.get(groups, 24), 2.0: 48}.get(width, 24)
-        self.first_conv = nn.Sequential(conv2d(3, inputs, 3, 2), nn.BatchNorm2d(inputs))
+        self.first_conv = nn.Sequential(conv2d(3, inputs, 3, 2), nn.BatchNorm2d(inputs), nn.ReLU())
         self.maxpool = MaxPool2d(3, 2, 1)
         self.features = nn.Sequential()
         for units in _UNITS:
@@ -77,5 +79,6 @@ class ShuffleNet(ImageModel):
 
     def forward(self, x: Tensor) -> Tensor:
         self.check(x)
+        fused.require_relu(self.first_conv[2])
         x = fused.relu_pool(Term(x, self.first_conv[0], self.first_conv[1]), self.maxpool)
         return self.classifier(self.globalpool(self.features(x)).flatten(1))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from zoo.errors import UserError
 from zoo.layers import fused
 from zoo.layers.conv import conv2d
-from zoo.layers.fused import Normed, Shared, Term
+from zoo.layers.fused import Normed, Term
 from zoo.layers.pooling import AdaptiveAvgPool2d, MaxPool2d
 from zoo.models.base import ImageModel
 
@@ -47,7 +47,8 @@ class Unit(nn.Module):
 
     def forward(self, parts: list[Tensor]) -> list[Tensor]:
         one, two = self.branch1, self.branch2
-        shared = Shared(parts[0])
+        fused.require_relu(two[2])
+        shared = fused.share(parts[0], one)
         y = fused.depthwise(Term(shared if len(one) else parts[1], two[0], two[1]), two[3], two[4])
         left: Term | Normed = Normed(parts[0], self.half_width)
         if len(one):
@@ -79,18 +80,19 @@ class ShuffleNetV2(ImageModel):
         if width not in _WIDTHS:
             raise UserError(f"shufflenet_v2 has the widths {tuple(_WIDTHS)}, not {width}.")
         second, third, fourth, last = _WIDTHS[width]
-        self.conv1 = nn.Sequential(*_conv_bn(3, 24, 3, 2))
+        self.conv1 = nn.Sequential(*_conv_bn(3, 24, 3, 2), nn.ReLU())
         self.maxpool = MaxPool2d(3, 2, 1)
         self.stage2 = _stage(24, second, 4)
         self.stage3 = _stage(second, third, 8)
         self.stage4 = _stage(third, fourth, 4)
-        self.conv5 = nn.Sequential(*_conv_bn(fourth, last, 1))
+        self.conv5 = nn.Sequential(*_conv_bn(fourth, last, 1), nn.ReLU())
         self.globalpool = AdaptiveAvgPool2d(1)
         self.fc = nn.Linear(last, num_classes)
         self.initialise()
 
     def forward(self, x: Tensor) -> Tensor:
         self.check(x)
+        fused.require_relu(self.conv1[2], self.conv5[2])
         x = fused.relu_pool(Term(x, self.conv1[0], self.conv1[1]), self.maxpool)
         x = self.stage4(self.stage3(self.stage2(x)))
         x = fused.relu(Term(x, self.conv5[0], self.conv5[1]))
