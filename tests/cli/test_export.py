@@ -112,7 +112,7 @@ def test_an_export_that_disagrees_is_not_written(run, monkeypatch, capsys):
         (["format=onxx"], "Did you mean onnx"),
         (["format=pt2", "out=model.onnx"], "End it in .pt2"),
         (["steps=0"], "steps"),
-        (["format=onnx"], "fusezoo[onnx]"),
+        (["format=onnx"], "pip install onnx"),
     ],
 )
 def test_mistakes(run, monkeypatch, capsys, args, message):

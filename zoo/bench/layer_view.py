@@ -26,8 +26,8 @@ from zoo.layers.conv import ConvStack
 from zoo.ops import kernels
 from zoo.ops.backend import describe_kernels
 
-# A hook on a convolution or a norm would unfuse it. The others join the next row.
-_NEVER_CUT = (nn.Conv2d, nn.BatchNorm2d, FrozenBatchNorm2d, nn.ReLU, nn.Dropout)
+# A hook on a convolution, a norm or a max pool would unfuse it. The others join the next row.
+_NEVER_CUT = (nn.Conv2d, nn.BatchNorm2d, FrozenBatchNorm2d, nn.MaxPool2d, nn.ReLU, nn.Dropout)
 
 
 @dataclass

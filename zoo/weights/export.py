@@ -58,7 +58,7 @@ class _FlatState(nn.Module):
 
 def check_installed(format: str) -> None:
     if format == "onnx" and not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise UserError("ONNX export needs its extra: pip install 'fusezoo[onnx]'.")
+        raise UserError("ONNX export needs its extra: pip install onnx onnxruntime onnxscript.")
 
 
 def export(model: nn.Module, weights: Weights, format: str, file: Path, steps: int = 1) -> float:
