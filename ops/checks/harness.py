@@ -67,13 +67,16 @@ def arrange(tensor: Tensor, layout: str) -> Tensor:
 
 
 @contextmanager
-def _exact_float32() -> Iterator[None]:
-    before = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+def _exact_libraries() -> Iterator[None]:
+    """No TF32, and only cuDNN's repeatable algorithms, whatever the process has chosen."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark, cudnn.deterministic
+    cudnn.allow_tf32 = matmul.allow_tf32 = cudnn.benchmark = False
+    cudnn.deterministic = True
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = before
+        cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark, cudnn.deterministic = before
 
 
 def _draw(
@@ -122,7 +125,7 @@ def _require_equal(what: str, actual: dict[str, Tensor], expected: dict[str, Ten
             raise CheckFailed(f"{what}: {name} is off by {relative_error(actual[name], value):.1e}")
 
 
-@_exact_float32()
+@_exact_libraries()
 def check_values(
     case: Case, device: torch.device, dtype: torch.dtype, layout: str = "channels_last"
 ) -> float:
@@ -175,6 +178,7 @@ def check_registration(case: Case, device: torch.device, dtype: torch.dtype) -> 
         torch.library.opcheck(op, args)
 
 
+@_exact_libraries()
 def check_graph_replay(case: Case, device: torch.device, dtype: torch.dtype) -> None:
     """A CUDA graph of both passes, replayed on new values, gives the bits of a plain call."""
     layout = "channels_last"
