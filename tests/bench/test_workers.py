@@ -44,31 +44,42 @@ def test_running_out_of_memory_is_named():
 @pytest.mark.parametrize("tuners", [1, 2])
 def test_timing_is_alone_and_tuners_are_limited(tmp_path, tuners):
     events = []
+    ready = threading.Barrier(4)
 
-    def work(kind):
+    def busy(kind):
+        events.append((kind, 1))
+        time.sleep(0.06)
+        events.append((kind, -1))
+
+    def work():
         turns = Turns(tmp_path, tuners)
-        for _ in range(3):
-            with getattr(turns, kind)():
-                events.append((kind, 1))
-                time.sleep(0.03)
-                events.append((kind, -1))
+        with turns.working():
+            ready.wait()
+            for _ in range(2):
+                busy("compiling")
+                with turns.tuning():
+                    busy("tuning")
+                with turns.timing():
+                    busy("timing")
 
-    threads = [threading.Thread(target=work, args=[k]) for k in ["tuning"] * 3 + ["timing"] * 2]
+    threads = [threading.Thread(target=work) for _ in range(4)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    inside, most = {"tuning": 0, "timing": 0}, 0
+    inside, most = {"compiling": 0, "tuning": 0, "timing": 0}, 0
     for kind, change in events:
         inside[kind] += change
-        assert inside["timing"] == 0 or inside == {"tuning": 0, "timing": 1}
+        assert inside["timing"] == 0 or sum(inside.values()) == 1
         most = max(most, inside["tuning"])
-    assert (len(events), most) == (30, tuners)
+    assert (len(events), most) == (48, tuners)
+    # Nobody went on to a second round while a first timing still waited.
+    assert [kind for kind, _ in events[16:24]] == ["timing"] * 8
 
 
 def test_compiling_happens_outside_the_turn_and_running_inside(tmp_path):
     def gpu_is_free():
-        with (tmp_path / "gpu").open("a") as file:
+        with (tmp_path / "tuner0").open("a") as file:
             return _try_lock(file)
 
     seen = {}

@@ -2,23 +2,22 @@
 
 import fcntl
 import gc
-import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
-_QUIET_CORES = 2
-_MIN_CORES_TO_SPLIT = 8
-
 
 @dataclass
 class Turns:
-    """Up to `tuners` processes may warm up at once. One that is timing has the GPU to itself.
+    """Processes prepare side by side, then time one by one while all the others stand still.
+
+    Even a process that only compiles disturbs a timing: it loads kernels onto the GPU, and slows
+    the launches of an eager step. Up to `tuners` processes may autotune at once.
 
     The locks are file locks in `folder`, so a process that dies gives up its turn. With no folder
     there is nobody to wait for.
@@ -26,18 +25,19 @@ class Turns:
 
     folder: Path | None = None
     tuners: int = 1
-    cores: tuple[int, ...] = ()
-    """The CPU cores to share out. The last two are kept for whoever is timing, because an eager
-    step is bound by its launches and compilers on the same cores would slow it."""
     _waited: float = 0.0
+    _machine: IO[str] | None = None
 
     def clock(self) -> float:
         """Seconds that stand still while this process waits for its turn."""
         return time.perf_counter() - self._waited
 
-    def step_aside(self) -> None:
-        """Leave the quiet cores. Compilers that this process starts inherit that."""
-        self._run_on(self.cores[:-_QUIET_CORES])
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Goes around all of a process's work, and keeps the others from timing meanwhile."""
+        with self._open("machine") as self._machine:
+            fcntl.flock(self._machine, fcntl.LOCK_SH)
+            yield
 
     @contextmanager
     def tuning(self) -> Iterator[None]:
@@ -49,22 +49,25 @@ class Turns:
             seats = [held.enter_context(self._open(f"tuner{i}")) for i in range(self.tuners)]
             while not any(_try_lock(seat) for seat in seats):
                 time.sleep(0.02)
-            fcntl.flock(held.enter_context(self._open("gpu")), fcntl.LOCK_SH)
             self._waited += time.perf_counter() - asked
             yield
 
     @contextmanager
     def timing(self) -> Iterator[None]:
-        if self.folder is None:
+        if self._machine is None:
             yield
             return
-        with _old_objects_frozen(), self._open("gpu") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            self._run_on(self.cores[-_QUIET_CORES:])
+        with _old_objects_frozen(), self._open("queue") as queue:
+            fcntl.flock(queue, fcntl.LOCK_SH)
+            _relock(self._machine, fcntl.LOCK_EX)
             try:
                 yield
             finally:
-                self.step_aside()
+                fcntl.flock(self._machine, fcntl.LOCK_UN)
+                # Going back to work now would hold up everyone who is still in the queue.
+                _relock(queue, fcntl.LOCK_EX)
+                fcntl.flock(queue, fcntl.LOCK_UN)
+                fcntl.flock(self._machine, fcntl.LOCK_SH)
 
     @contextmanager
     def tuning_once_compiled(self) -> Iterator[None]:
@@ -101,12 +104,6 @@ class Turns:
                 # Closing is not enough: a forked compiler could still hold the descriptor.
                 fcntl.flock(file, fcntl.LOCK_UN)
 
-    def _run_on(self, cores: tuple[int, ...]) -> None:
-        if len(self.cores) >= _MIN_CORES_TO_SPLIT:
-            for thread in os.listdir("/proc/self/task"):
-                with suppress(OSError):
-                    os.sched_setaffinity(int(thread), cores)
-
 
 @contextmanager
 def _old_objects_frozen() -> Iterator[None]:
@@ -116,6 +113,12 @@ def _old_objects_frozen() -> Iterator[None]:
         yield
     finally:
         gc.unfreeze()
+
+
+def _relock(file: IO[str], mode: int) -> None:
+    """Let go first, or two holders of a shared lock could each wait for the other."""
+    fcntl.flock(file, fcntl.LOCK_UN)
+    fcntl.flock(file, mode)
 
 
 def _try_lock(file: IO[str]) -> bool:

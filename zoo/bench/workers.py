@@ -57,10 +57,8 @@ def run_jobs(jobs: Sequence[Job], processes: int, tuners: int = 1) -> Iterator[R
         for job in jobs:
             yield from _keeping_promises(job, Turns())
         return
-    cores = tuple(sorted(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else ()
     with TemporaryDirectory(prefix="zoo-bench-") as folder:
-        turns = Turns(Path(folder), tuners, cores if processes > 1 else ())
-        yield from _run_in_processes(deque(jobs), processes, turns)
+        yield from _run_in_processes(deque(jobs), processes, Turns(Path(folder), tuners))
 
 
 def _run_in_processes(waiting: deque[Job], processes: int, turns: Turns) -> Iterator[Record]:
@@ -72,7 +70,9 @@ def _run_in_processes(waiting: deque[Job], processes: int, turns: Turns) -> Iter
             while waiting and len(running) < processes:
                 job = waiting.popleft()
                 receiver, sender = context.Pipe(duplex=False)
-                started.append(context.Process(target=_work, args=(job, turns, sender)))
+                started.append(
+                    context.Process(target=_work, args=(job, turns, sender, processes > 1))
+                )
                 started[-1].start()
                 sender.close()
                 running[receiver] = list(job.promised)
@@ -94,14 +94,14 @@ def _run_in_processes(waiting: deque[Job], processes: int, turns: Turns) -> Iter
             process.join()
 
 
-def _work(job: Job, turns: Turns, sender: Connection) -> None:
+def _work(job: Job, turns: Turns, sender: Connection, crowded: bool) -> None:
     # A compiler process that inherited the pipe would hide this one's end from the parent.
     os.set_inheritable(sender.fileno(), False)
-    if turns.cores:
-        turns.step_aside()
+    if crowded:
         torch.set_num_threads(1)
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(2, len(turns.cores) // 3)))
-    with sender:
+        threads = max(2, (os.cpu_count() or 1) // 3)
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(threads))
+    with sender, turns.working():
         for record in _keeping_promises(job, turns):
             sender.send(record)
 
