@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from zoo.bench.timing import cuda_math
 from zoo.cli import main
 from zoo.tasks.base import Task
 from zoo.tasks.classification import ClassificationTask
@@ -49,8 +50,12 @@ def text_run(root):
 
 
 def train(*args):
-    """Run the command here, without the figures, which take longer than the training."""
-    with patch.object(ClassificationTask, "pictures", Task.pictures):
+    """Run the command here, without the figures, which take longer than the training.
+
+    TF32 is off: so small a batch amplifies its rounding to several percent.
+    """
+    autotune = torch.backends.cudnn.benchmark
+    with patch.object(ClassificationTask, "pictures", Task.pictures), cuda_math(False, autotune):
         return main(["train", *args])
 
 

@@ -83,7 +83,7 @@ def test_sync_batchnorm_gives_the_statistics_of_the_joined_batch(images):
     assert run_ranks(["train", *run, *two, "out=a"], method="spawn") == [0, 0]
     assert train(*run, "data.batch_size=16", "out=b") == 0
     statistics = [{k: v for k, v in last(f).state_dict.items() if "running" in k} for f in (A, B)]
-    torch.testing.assert_close(*statistics, rtol=0.02, atol=5e-3)
+    torch.testing.assert_close(*statistics, rtol=5e-3, atol=1e-3)
     assert metrics(A)["val/count"] == 5
 
 
