@@ -9,6 +9,7 @@ One kernel casts the weights and lays them out as a single dense weight:
 - A fixed norm's scale is folded in, so that cuDNN can add its shift and apply the ReLU.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from zoo.ops.autograd import first_order
 from zoo.ops.backend import compute_dtype, use_kernels
 from zoo.ops.binding import DTYPES, Kernel
 from zoo.ops.images import (
+    new_channels_last,
     new_images,
     new_sums,
     pad_channels,
@@ -34,6 +36,7 @@ from zoo.ops.norm_act import backward_kernel, norm_act
 _pack = Kernel("pack_weights", "pack_weights")
 
 _IMAGE_CHANNELS = 4
+_REMAKE_FROM_GROWTH = 4
 
 
 class Filters(NamedTuple):
@@ -81,6 +84,20 @@ def convolve(x: Tensor | Shared, filters: Filters) -> Tensor:
     return torch.cat(
         [F.conv2d(source, w.to(source.dtype), None, *geometry) for w in filters.weights], 1
     )
+
+
+def remaker(x: Tensor, filters: Filters) -> Callable[[], Tensor] | None:
+    """A function that repeats `convolve` on the kernels, if the result is large and cheap."""
+    pointwise = max(*filters.weights[0].shape[2:], *filters.stride) == 1
+    grows = filters.outputs >= _REMAKE_FROM_GROWTH * filters.inputs
+    if not (pointwise and grows) or x.dtype != compute_dtype(x) or torch.compiler.is_compiling():
+        return None
+
+    def remake() -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return _run(x, filters)
+
+    return remake
 
 
 def can_fold(norm: Norm) -> bool:
@@ -210,9 +227,7 @@ class _Convolve(torch.autograd.Function):
         *weights: Tensor,
     ) -> tuple[Tensor, ...]:
         shape = plan.layout["packed_shape"]
-        packed = torch.empty(
-            shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last
-        )
+        packed = new_channels_last(shape, x.dtype, x.device)
         shift = x.new_empty(shape[0]) if plan.relu else None
         _pack(
             x.dtype,

@@ -33,13 +33,18 @@ def pixels(x: Tensor) -> int:
     return x.shape[0] * x.shape[2] * x.shape[3]
 
 
+def new_channels_last(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    # Inductor ignores `torch.empty`'s memory format, and then copies, or fails on a 1×1 image.
+    _, channels, height, width = shape
+    strides = (height * width * channels, 1, width * channels, channels)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def new_images(
     like: Tensor, channels: int | None = None, size: Sequence[int] | None = None
 ) -> Tensor:
     shape = (like.shape[0], channels or like.shape[1], *(size or like.shape[2:]))
-    return torch.empty(
-        shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last
-    )
+    return new_channels_last(shape, like.dtype, like.device)
 
 
 def new_sums(like: Tensor, channels: int, span: int = 128, blocks: int = 2) -> Tensor:

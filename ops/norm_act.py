@@ -1,6 +1,6 @@
 """Norms fused with what follows them: ReLU, a residual, concatenation, shuffle and split."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +34,7 @@ def norm_act(
     *,
     relu: bool = True,
     addend: Normed | None = None,
+    remake_addend: Callable[[], Tensor] | None = None,
     relu_first: bool = False,
     groups: int = 1,
     split: Sequence[int] | None = None,
@@ -42,7 +43,8 @@ def norm_act(
 
     `relu_first` moves the ReLU before the addition. There may be up to four inputs, norms and
     outputs, of one dtype. An addend goes with one input and one output. The kernels pad each output
-    to a multiple of 8 channels.
+    to a multiple of 8 channels. Given `remake_addend`, they call that in the backward pass, and
+    don't keep the addend.
     """
     x, width = inputs[0].x, sum([part.width for part in inputs])
     split = [width] if split is None else list(split)
@@ -75,6 +77,7 @@ def norm_act(
         relu,
         relu_first,
         wants_gradient(*tensors, *second),
+        remake_addend,
     )
     addend_affine = coefficients(addends) if addend is not None and addend.norms else None
     return list(_NormAct.apply(plan, coefficients(inputs), addend_affine, *tensors, *second))
@@ -117,6 +120,7 @@ class _Plan(NamedTuple):
     relu: bool
     relu_first: bool
     differentiable: bool
+    remake_addend: Callable[[], Tensor] | None
 
 
 def new_mask(like: Tensor, channels: int) -> Tensor:
@@ -210,7 +214,9 @@ class _NormAct(torch.autograd.Function):
         ctx.plan, ctx.adds = plan, len(addends) > 0
         ctx.needed, ctx.addend_needed = needed[count:boundary], needed[boundary + 1 :]
         kept = needed_inputs(xs, plan.normed) if reads_input(plan.spans, ctx.needed) else []
-        addend = addends[0] if reads_input(plan.addend_spans, ctx.addend_needed) else None
+        reads_addend = reads_input(plan.addend_spans, ctx.addend_needed)
+        ctx.remakes = reads_addend and plan.remake_addend is not None
+        addend = addends[0] if reads_addend and not ctx.remakes else None
         ctx.save_for_backward(mask, affine, addend_affine, addend, *kept)
         return tuple(ys)
 
@@ -230,6 +236,8 @@ class _NormAct(torch.autograd.Function):
             gradient = new_images(dys[0])
             first = _differentiate(*main, gradient, addend_affine)
             return None, None, None, *first, gradient, *[None] * len(ctx.addend_needed)
+        if ctx.remakes:
+            addend = plan.remake_addend()
         second = _differentiate(
             dys,
             [] if addend is None else [addend],

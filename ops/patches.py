@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from zoo.ops.binding import Kernel
+from zoo.ops.images import new_channels_last
 
 _kernel = Kernel("patches", "cut_patches")
 
@@ -54,9 +55,7 @@ def cut(
     down, across = patches.taps(filter_size)
     size = [height + down - 1, width // patches.copies + across - 1]
     depth = (x.shape[1] * patches.size[0] * patches.size[1] + 15) // 16 * 16
-    y = torch.empty(
-        (len(x), depth, *size), dtype=dtype, device=x.device, memory_format=torch.channels_last
-    )
+    y = new_channels_last((len(x), depth, *size), dtype, x.device)
     _kernel(
         dtype,
         x=x.detach() if x.dtype == torch.float32 else x.detach().to(dtype),

@@ -101,15 +101,18 @@ def test_a_unit_compiles_whole_on_the_kernels(kernel_device):
         assert_compiles_whole(unit, torch.randn(shape, device=kernel_device), "aot_eager")
 
 
-@pytest.mark.parametrize(
-    ("device", "backend"),
-    [
-        pytest.param("cpu", "eager", marks=pytest.mark.slow),
-        pytest.param("cuda", "inductor", marks=pytest.mark.gpu),
-    ],
-)
-def test_a_model_compiles_whole(device, backend):
+def assert_resnet_compiles_whole(device, backend):
     shape = (4, 3, 64, 64)
     model = model_pair("resnet18", "train", shape)[0].to(device, memory_format=torch.channels_last)
     with cuda_math(tf32=False, autotune=False):
         assert_compiles_whole(model, torch.randn(shape, device=device), backend)
+
+
+@pytest.mark.slow
+def test_a_model_compiles_whole():
+    assert_resnet_compiles_whole("cpu", "eager")
+
+
+@on_the_gpu
+def test_a_model_compiles_whole_on_the_kernels(kernel_device):
+    assert_resnet_compiles_whole(kernel_device, "inductor")

@@ -16,7 +16,15 @@ from zoo.layers.frozen import FrozenBatchNorm2d
 from zoo.layers.pooling import window_of
 from zoo.ops import max_pool, shuffle
 from zoo.ops.backend import use_kernels
-from zoo.ops.convolution import Filters, Shared, can_fold, convolve, convolve_relu, tensor_of
+from zoo.ops.convolution import (
+    Filters,
+    Shared,
+    can_fold,
+    convolve,
+    convolve_relu,
+    remaker,
+    tensor_of,
+)
 from zoo.ops.depthwise import depthwise as fused_depthwise
 from zoo.ops.images import pair, trim_channels, wants_gradient
 from zoo.ops.norm import Norm, Normed
@@ -172,7 +180,10 @@ def relu_add(term: Term, shortcut: Term | Tensor) -> Tensor:
 def _add(term: Term, shortcut: Term | Tensor, relu_first: bool) -> Tensor:
     main, addend = start(term), start(shortcut)
     addend = Normed(addend.x.to(main.x.dtype), main.width, addend.norms)
-    return norm_act([main], addend=addend, relu_first=relu_first)[0]
+    remake = None
+    if isinstance(shortcut, Term) and (fusable := _fusable(shortcut)) is not None:
+        remake = remaker(tensor_of(shortcut.x), fusable[0])
+    return norm_act([main], addend=addend, remake_addend=remake, relu_first=relu_first)[0]
 
 
 def _is_depthwise(filters: Filters) -> bool:

@@ -5,6 +5,7 @@ from torch.nn import functional as F
 
 from zoo.ops.backend import compute_dtype, use_kernels
 from zoo.ops.hashed_mask import draw_seed
+from zoo.ops.linear import linear as wide_linear
 from zoo.ops.pad_weight import pad_weight
 
 # Tensor cores need rows of a multiple of 16 bytes. Wide rows are rounded up to whole 128-byte
@@ -26,10 +27,11 @@ def project(x: Tensor, linear: nn.Linear, groups: int = 1, weight_dropout: float
     seed = draw_seed(x.device) if weight_dropout else None
     weight = linear.weight.unflatten(0, (groups, -1))
     weight = pad_weight(weight, rows, columns, dtype, weight_dropout, seed).flatten(0, 1)
-    bias = None
-    if linear.bias is not None:
-        bias = pad_weight(linear.bias.view(1, groups, -1), groups, rows, dtype).flatten()
-    return F.linear(fit_width(x, columns), weight, bias)
+    x = fit_width(x, columns)
+    if linear.bias is None:
+        return F.linear(x, weight)
+    bias = pad_weight(linear.bias.view(1, groups, -1), groups, rows, dtype).flatten()
+    return wide_linear(x, weight, bias) if len(weight) > _WIDE else F.linear(x, weight, bias)
 
 
 def fit_width(x: Tensor, width: int) -> Tensor:

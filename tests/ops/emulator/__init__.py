@@ -65,8 +65,8 @@ def cudnn_relu(x, weight, bias, *geometry):
     return cudnn_add_relu(x, weight, 0, 0, bias, *geometry)
 
 
-def mm(a, b, out_dtype=None):
-    return torch.ops.aten.mm(a.to(out_dtype or a.dtype), b.to(out_dtype or b.dtype))
+def mm(a, b, out_dtype=None, **options):
+    return torch.ops.aten.mm(a.to(out_dtype or a.dtype), b.to(out_dtype or b.dtype), **options)
 
 
 @contextmanager
