@@ -134,7 +134,7 @@ def test_frozen_norm_stays_frozen_and_keeps_its_eps():
     assert not list(frozen.parameters())
 
 
-def test_linear_keeps_its_weight_gradient_in_float32(kernel_device):
+def test_linear_keeps_its_gradients_in_float32(kernel_device):
     layer = Linear(24, 16).to(kernel_device)
     x = torch.randn(40, 24, device=kernel_device).bfloat16().requires_grad_()
     with torch.autocast(kernel_device.type, torch.bfloat16):
@@ -142,6 +142,6 @@ def test_linear_keeps_its_weight_gradient_in_float32(kernel_device):
         expected = nn.functional.linear(x, layer.weight, layer.bias)
     upstream = torch.randn_like(y)
     dx, dweight, dbias = torch.autograd.grad(y, [x, *layer.parameters()], upstream)
-    plain = torch.autograd.grad(expected, [x, layer.bias], upstream)
-    close((y, dx, dbias), (expected, *plain))
+    close((y, dx), (expected, *torch.autograd.grad(expected, x, upstream)))
+    close(dbias, upstream.double().sum(0).float())
     close(dweight, (upstream.double().T @ x.double()).float())

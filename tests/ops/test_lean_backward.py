@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from zoo.bench.timing import cuda_math
+from zoo.models.qrnn import QRNNLanguageModel
 from zoo.models.resnet import Bottleneck
-from zoo.ops import convolution
+from zoo.ops import convolution, kernels
 from zoo.ops.checks.harness import relative_error
 from zoo.ops.linear import linear
 
@@ -47,6 +48,23 @@ def test_linear_compiles_whole(kernel_device):
     backend = "inductor" if kernel_device.type == "cuda" else "aot_eager"
     compiled = torch.compile(linear, fullgraph=True, backend=backend)
     assert_is_linear(compiled, layer_inputs(kernel_device), torch.bfloat16)
+
+
+def test_a_wide_language_model_is_as_exact_as_the_reference(kernel_device):
+    model = QRNNLanguageModel(1101, embedding_size=12, hidden_size=350, num_layers=2)
+    model.to(kernel_device).eval()
+    tokens = torch.randint(1101, (6, 3), device=kernel_device)
+
+    def gradients(mixed):
+        with torch.autocast(kernel_device.type, torch.bfloat16, mixed):
+            loss = model.score(tokens[:-1], tokens[1:]).losses.mean()
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    ours = gradients(True)
+    with kernels("reference"):
+        plain, exact = gradients(True), gradients(False)
+    for actual, theirs, wanted in zip(ours, plain, exact, strict=True):
+        assert relative_error(actual, wanted) < 2 * relative_error(theirs, wanted) + 2e-3
 
 
 def test_a_wide_weight_gets_its_gradient_last(kernel_device):
