@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from zoo.bench.turns import Turns
+from zoo.data.resources import usable_cores
 
 Record = dict[str, Any]
 
@@ -99,8 +100,7 @@ def _work(job: Job, turns: Turns, sender: Connection, crowded: bool) -> None:
     os.set_inheritable(sender.fileno(), False)
     if crowded:
         torch.set_num_threads(1)
-        threads = max(2, (os.cpu_count() or 1) // 3)
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(threads))
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(2, usable_cores() // 3)))
     with sender, turns.working():
         for record in _keeping_promises(job, turns):
             sender.send(record)

@@ -9,10 +9,14 @@ CACHE_SHARE = 0.3
 _MAX_WORKERS = 16
 
 
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
 def default_workers(device: torch.device, local_ranks: int) -> int:
     """Beside a GPU, the cores but two. On a CPU the model needs them, and is far slower anyway."""
-    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = (available or 1) // local_ranks
+    cores = usable_cores() // local_ranks
     return min(cores // 4 if device.type == "cpu" else max(cores - 2, 1), _MAX_WORKERS)
 
 
