@@ -1,4 +1,4 @@
-"""The switch between the CUDA kernels and the PyTorch references."""
+"""The switch between the CUDA kernels and the PyTorch references, and those of torch's own."""
 
 import os
 import warnings
@@ -113,3 +113,16 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 
 
 set_kernels(os.environ.get("ZOO_KERNELS") or "auto")
+
+
+@contextmanager
+def cuda_math(tf32: bool, autotune: bool, deterministic: bool = False) -> Iterator[None]:
+    """Set TF32, for convolutions and matrix products alike, and how cuDNN picks its algorithms."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark, cudnn.deterministic
+    cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark = tf32, tf32, autotune
+    cudnn.deterministic |= deterministic
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark, cudnn.deterministic = before

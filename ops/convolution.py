@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from zoo.ops import dense, patches, shuffle
+from zoo.ops import dense, patches, shuffle, side_stream
 from zoo.ops.autograd import first_order
 from zoo.ops.backend import compute_dtype, use_kernels
 from zoo.ops.binding import DTYPES, Kernel
@@ -35,7 +36,7 @@ from zoo.ops.norm_act import backward_kernel, norm_act
 
 _pack = Kernel("pack_weights", "pack_weights")
 
-_IMAGE_CHANNELS = 4
+IMAGE_CHANNELS = 4
 _REMAKE_FROM_GROWTH = 4
 
 
@@ -144,6 +145,7 @@ class _Plan(NamedTuple):
     padding: list[int]
     relu: bool
     forks: bool
+    waiter: Node | None
 
 
 def _run(
@@ -166,7 +168,7 @@ def _run(
         raise ValueError(f"The norm does not have the convolution's {filters.outputs} channels.")
     cuts = patches.Patches()
     if (
-        source.shape[1] <= _IMAGE_CHANNELS
+        source.shape[1] <= IMAGE_CHANNELS
         and stride[0] == stride[1]
         and residual is None
         and not wants_gradient(source)
@@ -189,8 +191,11 @@ def _run(
     # A compiled graph may not change a gradient in place, and sums gradients well enough itself.
     forks = isinstance(x, Shared) and x.private and not torch.compiler.is_compiling()
     forks = forks and wants_gradient(source) and dense.is_product(dtype, size, stride, padding)
-    plan = _Plan(layout, stride, padding, relu, forks)
-    results = _Convolve.apply(plan, source, affine, bias, residual, *filters.weights)
+    # A residual is handed dy itself, which a `Shared` reader then changes in place.
+    weights = filters.weights
+    weights, waiter = side_stream.awaited(weights) if residual is None else (weights, None)
+    plan = _Plan(layout, stride, padding, relu, forks, waiter)
+    results = _Convolve.apply(plan, source, affine, bias, residual, *weights)
     if forks and isinstance(x, Shared):
         x.tensor = results[1]
     return results[0]
@@ -262,16 +267,23 @@ class _Convolve(torch.autograd.Function):
         if dbias is not None:
             dbias = dbias[: sum(plan.layout["filters"])]
         product = dense.Dense(packed, plan.stride, plan.padding)
+        if ctx.needs_input:
+            dx = product.input_gradient(dy, x, onto)
         gradients: list[Any] = [None] * len(weights)
         if ctx.needs_weights:
             gradients = [torch.empty_like(weight) for weight in weights]
-            _pack(
-                x.dtype,
-                packed_gradient=product.weight_gradient(patches.with_channels(dy, len(packed)), x),
-                weight_gradients=gradients,
-                affine=affine,
-                **plan.layout,
-            )
-        if ctx.needs_input:
-            dx = product.input_gradient(dy, x, onto)
+
+            def fill() -> None:
+                _pack(
+                    x.dtype,
+                    packed_gradient=product.weight_gradient(
+                        patches.with_channels(dy, len(packed)), x
+                    ),
+                    weight_gradients=gradients,
+                    affine=affine,
+                    **plan.layout,
+                )
+
+            used = [dy, x, packed, *gradients, *([] if affine is None else [affine])]
+            side_stream.run(fill, used, plan.waiter)
         return None, dx, None, dbias, dy if ctx.adds else None, *gradients

@@ -3,8 +3,7 @@
 Each check raises `CheckFailed`. The oracle is the op's own reference, run in float64.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from zoo.ops.backend import kernels
+from zoo.ops.backend import cuda_math, kernels
 
 LAYOUTS = ("contiguous", "channels_last", "sliced", "offset", "transposed")
 
@@ -66,19 +65,6 @@ def arrange(tensor: Tensor, layout: str) -> Tensor:
     return view.permute([order.index(axis) for axis in range(tensor.dim())]).detach()
 
 
-@contextmanager
-def _exact_libraries() -> Iterator[None]:
-    """No TF32, and only cuDNN's repeatable algorithms, whatever the process has chosen."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark, cudnn.deterministic
-    cudnn.allow_tf32 = matmul.allow_tf32 = cudnn.benchmark = False
-    cudnn.deterministic = True
-    try:
-        yield
-    finally:
-        cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark, cudnn.deterministic = before
-
-
 def _draw(
     case: Case, device: torch.device, dtype: torch.dtype, layout: str, seed: int = 0
 ) -> list[Tensor]:
@@ -125,7 +111,7 @@ def _require_equal(what: str, actual: dict[str, Tensor], expected: dict[str, Ten
             raise CheckFailed(f"{what}: {name} is off by {relative_error(actual[name], value):.1e}")
 
 
-@_exact_libraries()
+@cuda_math(tf32=False, autotune=False, deterministic=True)
 def check_values(
     case: Case, device: torch.device, dtype: torch.dtype, layout: str = "channels_last"
 ) -> float:
@@ -178,7 +164,7 @@ def check_registration(case: Case, device: torch.device, dtype: torch.dtype) -> 
         torch.library.opcheck(op, args)
 
 
-@_exact_libraries()
+@cuda_math(tf32=False, autotune=False, deterministic=True)
 def check_graph_replay(case: Case, device: torch.device, dtype: torch.dtype) -> None:
     """A CUDA graph of both passes, replayed on new values, gives the bits of a plain call."""
     layout = "channels_last"

@@ -12,8 +12,8 @@ from torch import nn
 from zoo import layers
 from zoo.bench import peers
 from zoo.bench.subjects import calibrate_bn, without_dropout
-from zoo.bench.timing import cuda_math
 from zoo.models import build_model
+from zoo.ops.backend import cuda_math
 from zoo.ops.checks.harness import relative_error
 from zoo.training.precision import autocast
 

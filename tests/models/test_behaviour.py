@@ -14,9 +14,9 @@ from tests.models.parity import (
     unit_pair,
 )
 from zoo.bench.peers import build_peer
-from zoo.bench.timing import cuda_math
 from zoo.errors import UserError
 from zoo.models import build_model
+from zoo.ops.backend import cuda_math
 from zoo.ops.checks.harness import relative_error
 
 every_model = pytest.mark.parametrize("name", sorted(WITH_BN + WITHOUT_BN))

@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from zoo.bench.timing import cuda_math
 from zoo.models.qrnn import QRNNLanguageModel
 from zoo.models.resnet import Bottleneck
 from zoo.ops import convolution, kernels
+from zoo.ops.backend import cuda_math
 from zoo.ops.checks.harness import relative_error
 from zoo.ops.linear import linear
 

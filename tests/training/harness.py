@@ -14,8 +14,8 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from zoo.bench.timing import cuda_math
 from zoo.cli import main
+from zoo.ops.backend import cuda_math
 from zoo.tasks.base import Task
 from zoo.tasks.classification import ClassificationTask
 from zoo.weights.checkpoint import read_checkpoint

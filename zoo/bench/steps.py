@@ -16,7 +16,6 @@ from zoo.bench.timing import (
     Mark,
     MemoryMeter,
     benchmarking,
-    cuda_math,
     graphed,
     measure,
     release_memory,
@@ -26,7 +25,7 @@ from zoo.bench.turns import Turns
 from zoo.bench.workers import Job, Record, attempt
 from zoo.bench.workloads import Workload
 from zoo.ops import kernels
-from zoo.ops.backend import describe_kernels
+from zoo.ops.backend import cuda_math, describe_kernels
 
 # Small enough that random labels leave the weights, and so the activations, as they were.
 _LEARNING_RATE = 1e-6

@@ -11,6 +11,9 @@ from typing import Any
 
 import torch
 
+from zoo.ops import side_stream
+from zoo.ops.backend import cuda_math
+
 Work = Callable[[], object]
 
 _ROUNDS = 3
@@ -105,24 +108,12 @@ def benchmarking(device: torch.device) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def cuda_math(tf32: bool, autotune: bool) -> Iterator[None]:
-    """Allow or forbid TF32, in convolutions and matrix products alike, and cuDNN's autotuner."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark
-    cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark = tf32, tf32, autotune
-    try:
-        yield
-    finally:
-        cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark = before
-
-
 def graphed(work: Work, device: torch.device) -> Work:
     """Capture `work`, which has run before, inside `benchmarking`. A CPU runs it as it is."""
     if device.type != "cuda":
         return work
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream(device)):
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream(device)), side_stream.joined():
         work()
     return graph.replay
 

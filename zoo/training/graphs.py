@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from zoo.data import gpu_decoder
+from zoo.ops import side_stream
 
 EAGER_CALLS = 2
 
@@ -80,6 +81,7 @@ class Graphed:
             with (
                 gpu_decoder.paused(),
                 torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+                side_stream.joined(),
             ):
                 self._function(*variant.inputs)
         finally:
