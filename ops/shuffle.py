@@ -7,7 +7,7 @@ from torch import Tensor
 
 from zoo.ops.backend import use_kernels
 from zoo.ops.binding import Kernel
-from zoo.ops.images import is_planar, require_images
+from zoo.ops.images import is_planar, new_images, require_images
 
 _kernel = Kernel("channel_shuffle", "channel_shuffle")
 
@@ -39,8 +39,7 @@ class _Shuffle(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, groups: int) -> Tensor:
         ctx.groups, planar = groups, is_planar(x)
-        layout = torch.contiguous_format if planar else torch.channels_last
-        y = torch.empty_like(x, memory_format=layout)
+        y = x.new_empty(x.shape) if planar else new_images(x)
         _kernel(
             x.dtype,
             x=x if planar else x.permute(0, 2, 3, 1),
