@@ -122,6 +122,22 @@ def test_new_weights_take_effect_after_inference(kernel_device):
     assert_follows_reference(layer, x)
 
 
+@pytest.mark.parametrize(("training", "batches"), [(False, [3, 2]), (True, [5])])
+def test_a_large_batch_is_halved_unless_it_gives_statistics(
+    training, batches, kernel_device, monkeypatch
+):
+    layer, pool = ConvReLU(3, 16, 3, eps=1e-5).to(kernel_device).train(training), MaxPool2d(2)
+    x, seen, convolve = torch.randn(5, 3, 8, 8, device=kernel_device), [], fused.convolve
+    monkeypatch.setattr(fused, "_HALVE_FROM", x.numel())
+    monkeypatch.setattr(fused, "convolve", lambda x, f: seen.append(len(x)) or convolve(x, f))
+    with torch.no_grad():
+        actual = fused.relu_pool(layer.term(x), pool)
+        with kernels("reference"):
+            close(actual, pool(layer(x)))
+    assert seen == batches
+    assert actual.is_contiguous(memory_format=torch.channels_last)
+
+
 def test_frozen_norm_stays_frozen_and_keeps_its_eps():
     norm = nn.BatchNorm2d(4, eps=0.5)
     x = torch.randn(8, 4, 3, 3)

@@ -9,6 +9,7 @@ as usual. The kernels read the modules' tensors instead, and pad any channel cou
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from zoo.errors import UserError
@@ -17,6 +18,7 @@ from zoo.layers.pooling import window_of
 from zoo.ops import max_pool, shuffle
 from zoo.ops.backend import use_kernels
 from zoo.ops.convolution import (
+    IMAGE_CHANNELS,
     Filters,
     Shared,
     can_fold,
@@ -29,6 +31,10 @@ from zoo.ops.depthwise import depthwise as fused_depthwise
 from zoo.ops.images import pair, trim_channels, wants_gradient
 from zoo.ops.norm import Norm, Normed
 from zoo.ops.norm_act import norm_act
+
+# Elements of a batch of images: 112 of them at 224 px.
+_HALVE_FROM = 1 << 24
+_NARROW = 32
 
 
 class Term(NamedTuple):
@@ -157,7 +163,22 @@ def relu_pool(term: Term, pool: nn.Module) -> Tensor:
     """`pool(relu(term))`, fused if the pool is a plain max pool."""
     if not isinstance(pool, nn.MaxPool2d) or pool.dilation != 1 or _hooked(pool):
         return pool(relu(term))
-    return max_pool.pool(start(term), window_of(pool), relu=True)
+    pooled = [max_pool.pool(start(part), window_of(pool), relu=True) for part in _halves(term)]
+    return torch.cat(pooled) if len(pooled) > 1 else pooled[0]
+
+
+def _halves(term: Term) -> list[Term]:
+    """A narrow first convolution and its patches are the peak of an evaluation's memory.
+
+    So a large batch goes through in two parts.
+    """
+    fusable = None if torch.is_grad_enabled() or torch.compiler.is_compiling() else _fusable(term)
+    if fusable is None or fusable[0].inputs > IMAGE_CHANNELS or fusable[1].training:
+        return [term]
+    x = tensor_of(term.x)
+    if fusable[0].outputs > _NARROW or x.numel() < _HALVE_FROM:
+        return [term]
+    return [Term(half, term.conv, term.norm, term.shuffle) for half in x.chunk(2)]
 
 
 def add_relu(term: Term, shortcut: Term | Tensor) -> Tensor:

@@ -93,7 +93,8 @@ class GoogLeNet(ImageModel):
             x = _to_unit_range(x)
         x = fused.relu_pool(self.conv1.term(x), self.maxpool1)
         x = fused.relu_pool(self.conv3.term(self.conv2(x)), self.maxpool2)
-        x = self.maxpool3(self.inception3b(self.inception3a(x)))
+        x = self.inception3a(x)  # On its own, so that its input is freed before the peak.
+        x = self.maxpool3(self.inception3b(x))
         early = self.inception4a(x)
         late = self.inception4d(self.inception4c(self.inception4b(early)))
         auxiliary = (
