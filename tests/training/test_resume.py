@@ -27,6 +27,7 @@ from tests.training.harness import (
     text_run,
     train,
 )
+from zoo.cli import main
 from zoo.data.images.sources.layouts import Layout
 from zoo.weights.checkpoint import read_checkpoint
 
@@ -220,6 +221,28 @@ def test_a_run_of_the_first_release_resumes():
     shutil.copy(Path(__file__).with_name("version-1-last.ckpt"), A / "checkpoints" / "last.ckpt")
     assert train("resume=a", "data.root=text") == 0
     assert metrics(A)["val/loss"] == pytest.approx(2.0279128, rel=1e-5)
+
+
+def test_a_run_with_a_class_named_na_resumes_and_is_evaluated_whole(own, capsys):
+    """The first release knew no gap but the empty cell."""
+    rows = [f"{number}.jpg,{('EU', 'NA', 'SA')[number % 3]}" for number in range(18)]
+    for number in range(len(rows)):
+        save(photo(number), Path(f"photos/{number}.jpg"))
+    Path("photos/labels.csv").write_text("\n".join(["file,label", *rows]))
+    run = [*own, "data.root=photos"]
+    with patch("zoo.data.images.sources.labels._GAPS", {""}):
+        assert train(*run, "out=a") == 0
+        with signal_after(1):
+            assert train(*run, "out=b") == 143
+    assert train("resume=b", "trust=true") == 0
+    assert "differs" not in capsys.readouterr().err
+    assert_same_run(B, A)
+
+    keys = ["trust=true", "trainer.accelerator=cpu", "out=scores"]
+    assert main(["eval", "ckpt=b", *keys]) == 0
+    scores = metrics(Path("scores"))
+    assert scores["val/count"] == 3
+    assert scores["val/loss"] == pytest.approx(metrics(A)["val/loss"], rel=1e-5)
 
 
 def test_a_run_repeats_from_its_config(run):

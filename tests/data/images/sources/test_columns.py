@@ -67,6 +67,41 @@ def test_labels_as_programs_write_them(tmp_path, text, expected):
     assert labels(tmp_path, text) == expected
 
 
+@pytest.mark.parametrize("heading", ["label", "region"])
+@pytest.mark.parametrize(
+    "word", ["NA", "N/A", "n/a", "NaN", "nan", "NAN", "<NA>", "NULL", "null", r"\N", "None"]
+)
+def test_a_word_for_a_gap_is_a_label_if_the_model_has_that_class(tmp_path, heading, word):
+    text = table(f"file,{heading}", "7", word, "5", "")
+    assert labels(tmp_path, text) == "75"
+    assert labels(tmp_path, text, classes=["5", "7"]) == "75"
+    assert labels(tmp_path, text, classes=["5", "7", word]) == f"7{word}5"
+
+
+def test_other_words_for_a_gap_stay_gaps(tmp_path):
+    text = table("file,label", "NA", "NaN", "Nan", "null")
+    assert labels(tmp_path, text, classes=["NA", "Nan"]) == "NANan"
+
+
+@pytest.mark.parametrize(
+    ("word", "train", "tables"),
+    [
+        ("NA", ["train/1/a.jpg", "train/NA/b.jpg", "train/x/c.jpg"], {}),
+        (
+            "None",
+            ["train/a.jpg", "train/b.jpg", "train/c.jpg"],
+            {"train_csv": "file,label\na.jpg,1\nb.jpg,None\nc.jpg,x"},
+        ),
+    ],
+)
+def test_a_new_run_and_its_resume_read_a_val_table_alike(tmp_path, word, train, tables):
+    val = table("file,label", "1", word)
+    lay_out(tmp_path, *train, "val/p0.jpg", "val/p1.jpg", val_csv=val, **tables)
+    new = ImageData(root=tmp_path)
+    assert labelled(new.split("val")) == {"p0.jpg": "1", "p1.jpg": word}
+    assert ImageData(root=tmp_path, classes=new.classes).digest() == new.digest()
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

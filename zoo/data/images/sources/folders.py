@@ -33,7 +33,7 @@ class PictureFolder:
     """The splits under `root`, each scanned when it is first asked for.
 
     An undivided folder has the single split "all". `accounts` say how each split was read.
-    Folders that are named as a model's `classes` are classes, whatever else they look like.
+    Folders and labels that are named as a model's `classes` are classes, whatever they look like.
     """
 
     def __init__(
@@ -172,14 +172,20 @@ class PictureFolder:
 
     def _label(self, table: Path, pictures: PictureIndex, home: str) -> Collection[FileSplit]:
         train = self._folders.get("train")
+        folders = set(self._layout.contents(train).folders if train else ())
+        learned = self._classes
+        if not learned and home != "train":
+            # A new run must validate on the pictures that its resume and evaluation will.
+            learned = set(self._scanned["train"].classes) if "train" in self._scanned else folders
         labelling = read_label_table(
             table,
             pictures,
             self._options,
             home=home,
             split_names=self._cells if not self._divided_by_column else {},
-            classes=set(self._layout.contents(train).folders if train else ()),
+            classes=folders,
             folder_splits=self._folders.keys() | self._own_tables.keys(),
+            learned=learned,
         )
         self._used_a_table = True
         self._divided_by_column |= labelling.divided

@@ -38,14 +38,17 @@ def read_label_table(
     split_names: Mapping[str, str],
     classes: Collection[str] = (),
     folder_splits: Collection[str] = (),
+    learned: Collection[str] = (),
 ) -> Labelling:
     """Label `pictures`. Each stays in its folder's split, unless a column divides them.
 
     A name that several folders have is of the split `home`. `split_names` are cells that mean
     splits, `classes` are known from other splits, and `folder_splits` have folders of their own.
+    A label such as NA is a gap, unless it is among the `learned` classes.
     """
     table = read_table(path, options.encoding, pictures)
     file_column, labels, parts = _read_columns(table, pictures, options, split_names, classes)
+    labels = _restore_classes(table, labels, learned)
     cells = table.columns[file_column]
     wanted = [part or home for part in parts.values] if parts else [home] * len(cells)
     found = pictures.find(cells, wanted, path.parent)
@@ -129,6 +132,15 @@ def _read_columns(
         free = [i for i in free if not parts or i not in parts.columns]
         labels = columns.guess_labels(table, file, free, classes)
     return file, labels, parts
+
+
+def _restore_classes(table: Table, labels: Reading, learned: Collection[str]) -> Reading:
+    """Only the exact spelling counts: beside the class Na, NA is still a gap."""
+    if len(labels.columns) > 1:
+        return labels
+    rows = zip(labels.values, table.columns[labels.columns[0]], strict=True)
+    values = [label or (cell if cell in learned else "") for label, cell in rows]
+    return Reading(values, labels.columns)
 
 
 def _check_widths(table: Table, found: list[int], labels: Reading | None) -> None:
