@@ -223,14 +223,15 @@ def test_a_run_of_the_first_release_resumes():
     assert metrics(A)["val/loss"] == pytest.approx(2.0279128, rel=1e-5)
 
 
-def test_a_run_with_a_class_named_na_resumes_and_is_evaluated_whole(own, capsys):
-    """The first release knew no gap but the empty cell."""
-    rows = [f"{number}.jpg,{('EU', 'NA', 'SA')[number % 3]}" for number in range(18)]
+@pytest.mark.parametrize("classes", [("EU", "NA", "SA"), ("1", "1.00", "2")])
+def test_a_run_with_the_first_releases_classes_resumes_and_is_evaluated_whole(own, capsys, classes):
+    """That release knew no gap but the empty cell, and took 1 and 1.00 for two classes."""
+    rows = [f"{number}.jpg,{classes[number % 3]}" for number in range(18)]
     for number in range(len(rows)):
         save(photo(number), Path(f"photos/{number}.jpg"))
     Path("photos/labels.csv").write_text("\n".join(["file,label", *rows]))
     run = [*own, "data.root=photos"]
-    with patch("zoo.data.images.sources.labels._GAPS", {""}):
+    with patch.multiple("zoo.data.images.sources.labels", _GAPS={""}, canonical=str):
         assert train(*run, "out=a") == 0
         with signal_after(1):
             assert train(*run, "out=b") == 143

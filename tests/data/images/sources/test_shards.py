@@ -11,7 +11,9 @@ import torch
 
 from tests.data.photos import assert_same, class_folders, epoch, joined
 from zoo.data.images import ImageData
+from zoo.data.images.options import ImageOptions
 from zoo.data.images.sources import shard_index
+from zoo.data.images.sources.shards import Shards
 from zoo.errors import UserError
 
 
@@ -77,6 +79,26 @@ def test_names_of_splits(tmp_path, train, val):
     shard(tmp_path / val, samples("1"))
     data = ImageData(root=tmp_path)
     assert (data.class_counts(), data.split("val").labels.tolist()) == ([2, 2], [1])
+
+
+@pytest.mark.parametrize(
+    ("word", "unknown"),
+    [("NA", []), ("null", []), ("None", []), ("1.00", ["1"]), ("1.0", ["1"])],
+)
+def test_a_label_that_is_a_class_of_the_model_stays_that_class(tmp_path, word, unknown):
+    def labels(*classes):
+        split = Shards(path, [path], ImageOptions(), classes)["all"]
+        return [split.classes[label] for label in split.labels]
+
+    path = shard(tmp_path / "s.tar", samples("1", word, "2", "NaN", ""))
+    assert labels() == labels("1", "2") == ["1", *unknown, "2"]
+    assert labels("1", "2", word) == ["1", word, "2"]
+
+
+def test_val_shards_are_read_by_the_training_classes(tmp_path):
+    shard(tmp_path / "train.tar", samples("1.1", "1.9", "1.10", "None", "x"))
+    shard(tmp_path / "val.tar", samples("1.1", "1.10", "None"))
+    assert list(read(tmp_path).values()) == ["1.1", "1.10", "None"]
 
 
 def test_shards_of_no_split_are_held_out_or_refused(tmp_path):

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 NUMBERED_NAME = r"([^/]*[^/\d\s._(-])[\s._(-]*\d+\)?\.\w+$"
 
 
-def read_class_folders(folder: Path, classes: Mapping[str, str], root: Path) -> FileSplit:
+def read_class_folders(
+    folder: Path, classes: Mapping[str, str], root: Path, learned: Collection[str]
+) -> FileSplit:
     """`classes` gives each label's subfolder. No link brings a picture under a second label."""
     owners = _Owners()
     for label in sorted(classes, key=lambda label: (folder / classes[label]).is_symlink()):
@@ -31,10 +33,10 @@ def read_class_folders(folder: Path, classes: Mapping[str, str], root: Path) -> 
         kept = (e for e in entries if not e.is_symlink() or owners.allows_link(label, e.path))
         if found := [entry.path[skip:] for entry in kept]:
             paths[label] = found
-    return FileSplit.from_classes(str(folder), group_by_class(paths, folder))
+    return FileSplit.from_classes(str(folder), group_by_class(paths, folder, learned))
 
 
-def read_file_names(folder: Path, pattern: str, root: Path) -> FileSplit:
+def read_file_names(folder: Path, pattern: str, root: Path, learned: Collection[str]) -> FileSplit:
     """A picture's label is the first group of `pattern` in its path from `folder` on."""
     search = re.compile(pattern).search
     paths, others = defaultdict(list), []
@@ -51,7 +53,7 @@ def read_file_names(folder: Path, pattern: str, root: Path) -> FileSplit:
     if others:
         message = "Left out %d pictures in %s whose names hold no label, first %s."
         log.warning(message, len(others), folder, others[0])
-    return FileSplit.from_classes(str(folder), group_by_class(paths, folder))
+    return FileSplit.from_classes(str(folder), group_by_class(paths, folder, learned))
 
 
 class _Owners:

@@ -94,8 +94,9 @@ class PictureFolder:
         elif tables and (asked or self._is_flat(root) or self._has_a_folder_for_each_picture()):
             self._read_tables({"all": _choose(tables, root)}, root)
         elif auto and (divided := self._layout.splits_in_classes()):
-            for name, classes in divided.items():
-                self._keep(name, read_class_folders(root, classes, root), "a folder in each class")
+            for name in sorted(divided, key=lambda name: name != "train"):
+                split = read_class_folders(root, divided[name], root, self._learned(name))
+                self._keep(name, split, "a folder in each class")
         else:
             if auto and not self._classes.issuperset(self._layout.contents(root).folders):
                 self._layout.check_classes(tables)
@@ -129,7 +130,7 @@ class PictureFolder:
         if given is None and self._options.layout != "names":
             return False
         self._require_pictures(folder)
-        split = read_file_names(folder, given or NUMBERED_NAME, self._root)
+        split = read_file_names(folder, given or NUMBERED_NAME, self._root, self._learned(name))
         self._keep(name, split, f"labels in the file names of {folder.name}/")
         return True
 
@@ -148,7 +149,8 @@ class PictureFolder:
             log.warning("The labels in %s are its folders' names. To use %s", folder, keys)
         if loose:
             log.warning("Left out %d pictures in %s that are in no class folder.", loose, folder)
-        split = read_class_folders(folder, {label: label for label in subfolders}, self._root)
+        classes = {label: label for label in subfolders}
+        split = read_class_folders(folder, classes, self._root, self._learned(name))
         self._keep(name, split, f"a folder for each class in {folder.name}/")
 
     def _read_shared_table(self, table: Path) -> None:
@@ -171,27 +173,33 @@ class PictureFolder:
             unlabelled_pictures(pictures, splits, table.name)
 
     def _label(self, table: Path, pictures: PictureIndex, home: str) -> Collection[FileSplit]:
-        train = self._folders.get("train")
-        folders = set(self._layout.contents(train).folders if train else ())
-        learned = self._classes
-        if not learned and home != "train":
-            # A new run must validate on the pictures that its resume and evaluation will.
-            learned = set(self._scanned["train"].classes) if "train" in self._scanned else folders
         labelling = read_label_table(
             table,
             pictures,
             self._options,
             home=home,
             split_names=self._cells if not self._divided_by_column else {},
-            classes=folders,
+            classes=self._train_folders(),
             folder_splits=self._folders.keys() | self._own_tables.keys(),
-            learned=learned,
+            learned=self._learned(home),
         )
         self._used_a_table = True
         self._divided_by_column |= labelling.divided
         for name, split in labelling.splits.items():
             self._keep(name, split, labelling.account)
         return labelling.splits.values()
+
+    def _learned(self, name: str) -> set[str]:
+        """The classes by which a split is read: the model's, or else the training split's."""
+        if self._classes or name == "train":
+            return self._classes
+        # A new run must validate on the pictures and labels that its resume and evaluation will.
+        train = self._scanned.get("train")
+        return set(train.classes) if train else self._train_folders()
+
+    def _train_folders(self) -> set[str]:
+        train = self._folders.get("train")
+        return set(self._layout.contents(train).folders if train else ())
 
     def _name_numbers(self, name: str, table: Path) -> None:
         """Caffe's val.txt numbers the classes, and only train.txt ties the numbers to folders."""

@@ -3,7 +3,7 @@
 import logging
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from decimal import Decimal
 
@@ -49,14 +49,21 @@ def read_labels(cells: Collection[str]) -> dict[str, str]:
     return {cell: "" if cell in gaps else _label(cell) for cell in cells}
 
 
-def name_classes(labels: Collection[str], where: object) -> dict[str, str]:
-    """The class of each of the distinct `labels`. Spellings of one label share the shortest."""
+def name_classes(
+    labels: Collection[str], where: object, learned: Collection[str]
+) -> dict[str, str]:
+    """The class of each of the distinct `labels`. Spellings of one label share the shortest.
+
+    But those that the `learned` classes tell apart stay apart.
+    """
     spellings = defaultdict(list)
     for label in sorted(labels, key=lambda label: (len(label), label)):
         # After 1.9, 1.10 is a section and not a fraction.
         section = label.endswith(".10") and f"{label[:-2]}9" in labels
         spellings[label if section else canonical(label)].append(label)
     names = {label: group[0] for group in spellings.values() for label in group}
+    forms = Counter(map(canonical, learned))
+    names |= {name: name for name in learned if name in names and forms[canonical(name)] > 1}
     seen: dict[str, str] = {}
     for name in sorted(set(names.values())):
         form = fold(unicodedata.normalize("NFKC", name)).lstrip("0")
@@ -65,10 +72,12 @@ def name_classes(labels: Collection[str], where: object) -> dict[str, str]:
     return names
 
 
-def group_by_class(paths: Mapping[str, list[str]], where: object) -> list[tuple[str, list[str]]]:
+def group_by_class(
+    paths: Mapping[str, list[str]], where: object, learned: Collection[str]
+) -> list[tuple[str, list[str]]]:
     """Each class and its paths, both sorted, from the `paths` of each label."""
     classes: dict[str, list[str]] = defaultdict(list)
-    for label, name in name_classes(paths.keys(), where).items():
+    for label, name in name_classes(paths.keys(), where, learned).items():
         classes[name] += paths[label]
     return [(name, sorted(classes[name])) for name in sorted(classes)]
 

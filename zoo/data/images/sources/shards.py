@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from itertools import islice
 from pathlib import Path
 
@@ -43,7 +44,9 @@ def find_shards(root: Path) -> list[Path]:
 class Shards:
     """The splits of `shards`, each indexed when it is first asked for. See `PictureFolder`."""
 
-    def __init__(self, root: Path, shards: list[Path], options: ImageOptions) -> None:
+    def __init__(
+        self, root: Path, shards: list[Path], options: ImageOptions, classes: Collection[str] = ()
+    ) -> None:
         for key in READING_KEYS:
             if key not in _KEYS and getattr(options, key) != getattr(ImageOptions, key):
                 raise UserError(f"data.{key} does not apply to the shards in {root}. Leave it out.")
@@ -51,6 +54,7 @@ class Shards:
         self._files = (
             _divide(root, shards, options.split_names) if root.is_dir() else {"all": shards}
         )
+        self._classes = set(classes)
         self._splits: dict[str, ShardSplit] = {}
         self.accounts = {
             name: f"{len(files):,} shards from {files[0].name} on" if files[1:] else files[0].name
@@ -62,7 +66,10 @@ class Shards:
 
     def __getitem__(self, name: str) -> ShardSplit:
         if name not in self._splits:
-            self._splits[name] = _read(self._files[name], self._field)
+            learned = self._classes
+            if not learned and name != "train" and "train" in self:
+                learned = set(self["train"].classes)
+            self._splits[name] = _read(self._files[name], self._field, learned)
         return self._splits[name]
 
 
@@ -99,7 +106,7 @@ def _series(path: Path) -> tuple[str, ...]:
     return tuple(word for word in words_of(_SHARD.sub("", str(path))) if not word.isdecimal())
 
 
-def _read(shards: list[Path], field: str | None) -> ShardSplit:
+def _read(shards: list[Path], field: str | None, learned: Collection[str]) -> ShardSplit:
     for shard in shards:
         if shard.suffix.lower() != ".tar":
             raise compressed_shard(shard)
@@ -112,8 +119,8 @@ def _read(shards: list[Path], field: str | None) -> ShardSplit:
         own = [numbers.setdefault(cell, len(numbers)) for cell in index.cells]
         labels.append(np.array(own, np.int32)[index.labels])
     where = shards[0].parent if shards[1:] else shards[0]
-    written = read_labels(numbers.keys())
-    names = name_classes(set(written.values()) - {""}, where)
+    written = read_labels(numbers.keys()) | {cell: cell for cell in numbers if cell in learned}
+    names = name_classes(set(written.values()) - {""}, where, learned)
     if not names:
         mend = "A sample is a picture with a .cls or .json file of the same name"
         raise UserError(

@@ -44,7 +44,7 @@ def read_label_table(
 
     A name that several folders have is of the split `home`. `split_names` are cells that mean
     splits, `classes` are known from other splits, and `folder_splits` have folders of their own.
-    A label such as NA is a gap, unless it is among the `learned` classes.
+    A cell that is exactly one of the `learned` classes is that class, even NA, or 1.00 beside 1.
     """
     table = read_table(path, options.encoding, pictures)
     file_column, labels, parts = _read_columns(table, pictures, options, split_names, classes)
@@ -88,7 +88,7 @@ def read_label_table(
         f" labels in {place}"
     )
     account += f", splits in {_describe(table, parts.columns)}" if parts else ""
-    return Labelling(_gather(entries, pictures, path), account, divided=bool(parts))
+    return Labelling(_gather(entries, pictures, path, learned), account, divided=bool(parts))
 
 
 def unlabelled_pictures(pictures: PictureIndex, splits: Collection[FileSplit], where: str) -> None:
@@ -139,7 +139,7 @@ def _restore_classes(table: Table, labels: Reading, learned: Collection[str]) ->
     if len(labels.columns) > 1:
         return labels
     rows = zip(labels.values, table.columns[labels.columns[0]], strict=True)
-    values = [label or (cell if cell in learned else "") for label, cell in rows]
+    values = [cell if cell in learned else label for label, cell in rows]
     return Reading(values, labels.columns)
 
 
@@ -171,7 +171,10 @@ def _check_label(label: str, table: Table, row: int) -> None:
 
 
 def _gather(
-    entries: Mapping[int, tuple[str, str]], pictures: PictureIndex, path: Path
+    entries: Mapping[int, tuple[str, str]],
+    pictures: PictureIndex,
+    path: Path,
+    learned: Collection[str],
 ) -> dict[str, FileSplit]:
     paths: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     homes: dict[str, str] = {}
@@ -182,10 +185,12 @@ def _gather(
                 " data.split_column=none."
             )
         paths[part][label].append(pictures.paths[picture])
-    return {
-        part: FileSplit.from_classes(str(pictures.folders[home]), group_by_class(paths[part], path))
-        for part, home in homes.items()
-    }
+    splits: dict[str, FileSplit] = {}
+    for part in sorted(homes, key=lambda part: part != "train"):
+        known = learned or (splits["train"].classes if "train" in splits else ())
+        classes = group_by_class(paths[part], path, known)
+        splits[part] = FileSplit.from_classes(str(pictures.folders[homes[part]]), classes)
+    return splits
 
 
 def _describe(table: Table, chosen: list[int]) -> str:
