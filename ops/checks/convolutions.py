@@ -1,11 +1,13 @@
-"""Small stems, and chains of 1×1 convolutions that hand each other pending values."""
+"""Small stems, 3×3 layers, and chains of 1×1 convolutions that hand each other pending values."""
+
+from unittest.mock import patch
 
 from torch import Tensor
 
 from zoo.ops.checks.harness import Case
 from zoo.ops.checks.images import NONE, RELU, Body, Shape, maps, normed
-from zoo.ops.conv import stem
-from zoo.ops.conv.convolution import convolve_pending
+from zoo.ops.conv import spatial, stem
+from zoo.ops.conv.convolution import convolve_pending, convolve_relu, convolve_relu_pool, takes_pool
 from zoo.ops.conv.depthwise import depthwise_pending
 from zoo.ops.conv.packing import Filters
 from zoo.ops.conv.sources import Residual, Shared, Source
@@ -91,6 +93,25 @@ def stem_case(shape: Shape, stride: int, size: Shape, mode: str, window: Window 
     return normed(name, body, [(2, shape[1], *size)], shape[:1], mode, [shape])
 
 
+def spatial_case(inputs: int, outputs: int, size: Shape, mode: str, pools: bool = False) -> Case:
+    """A 3×3 convolution, its norm and a ReLU, which take the kernels as a large batch's would."""
+
+    @patch.object(spatial, "_FEWEST_PIXELS", 0)
+    def body(x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
+        filters = Filters((weight,), padding=(1, 1))
+        if norm.training:
+            y = settle(convolve_pending(x, filters, (norm,))._replace(activation=RELU))
+        elif pools and takes_pool(x, filters, spatial.POOL):
+            y = convolve_relu_pool(x, filters, norm)
+        else:
+            y = convolve_relu(x, filters, norm)
+            y = max_pool.max_pool2d(y, 2) if pools else y
+        return trim_channels(y, outputs)
+
+    name = f"convolve 3×3 from {inputs} to {outputs} on {size}{', pooled' * pools}"
+    return normed(name, body, [(2, inputs, *size)], (outputs,), mode, [(outputs, inputs, 3, 3)])
+
+
 CASES = [
     residual_case(20, 12),
     _case("pair", _pair(RELU), [24], (72, 24), (20, 72)),
@@ -101,4 +122,6 @@ CASES = [
     stem_case((20, 3, 7, 7), 2, (13, 20), "train", make_window(3, 2, 1, False)),
     stem_case((12, 3, 3, 3), 2, (13, 20), "eval", make_window(3, 2, 0, True)),
     stem_case((8, 3, 3, 3), 1, (7, 9), "bias", None),
+    spatial_case(60, 52, (3, 47), "train"),
+    spatial_case(64, 60, (3, 43), "bias", pools=True),
 ]

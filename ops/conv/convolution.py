@@ -1,6 +1,6 @@
 """Convolutions recast into the shapes that cuDNN, cuBLAS and our 1×1 kernels run fastest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from zoo.ops.conv import dense, packing, patches, pointwise, stem, tiles
+from zoo.ops.conv import dense, packing, patches, pointwise, spatial, stem, tiles
 from zoo.ops.conv.packing import Filters, Layout
 from zoo.ops.conv.sources import Rectified, Shared, Source, is_pending, stored, tensor_of
 from zoo.ops.conv.tiles import Tiling
@@ -25,6 +25,7 @@ from zoo.ops.image.layout import (
 )
 from zoo.ops.image.norm import Norm, Normed, add_slabs, coefficients
 from zoo.ops.image.norm_act import backward_kernel, norm_act
+from zoo.ops.image.window import Window
 from zoo.ops.runtime import side_stream
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import compute_dtype, use_kernels
@@ -66,7 +67,7 @@ def convolve_pending(source: Source, filters: Filters, norms: tuple[Norm, ...]) 
             return result
         if tiles.forward_pays(x, padded(filters.outputs)):
             tiling = tiles.forward_tiling(x, padded(filters.outputs), adds=False)
-    y, sums = _run(source, filters, forward_tiling=tiling)
+    y, sums = _run(source, filters, forward_tiling=tiling, moments=True)
     return Normed(y, filters.outputs, norms, sums=sums)
 
 
@@ -112,6 +113,19 @@ def convolve_relu(x: Source, filters: Filters, norm: Norm, shortcut: Shortcut = 
     return norm_act([main], addend=addend, activation=Activation.RELU)[0]
 
 
+def takes_pool(source: Source, filters: Filters, window: Window) -> bool:
+    """Whether `convolve_relu_pool` can stand in for `convolve_relu` and that max pool."""
+    x = stored(source)
+    if window != spatial.POOL or not _takes_kernels(x) or min(x.shape[2:]) < 2:
+        return False
+    geometry = (filters.weights[0].shape[2:], filters.stride, filters.padding)
+    return spatial.passes(x, padded(filters.outputs), *geometry).result
+
+
+def convolve_relu_pool(x: Source, filters: Filters, norm: Norm) -> Tensor:
+    return _run(x, filters, _folding(stored(x), norm), norm.bias, relu=True, pools=True)[0]
+
+
 def convolve_rectified(
     x: Source, filters: Filters, norm: Norm, shortcut: Shortcut = None
 ) -> Tensor | Rectified:
@@ -155,6 +169,11 @@ class _Call(NamedTuple):
     #: For the passes that our 1×1 kernels take.
     forward: Tiling | None
     backward: Tiling | None
+    #: For our 3×3 kernels: their passes, and whether the first takes moments or pools.
+    spatial: spatial.Passes
+    moments: bool
+    pools: bool
+    differentiable: bool
     #: Where the weights' gradients wait for the second stream.
     join: Node | None
 
@@ -168,8 +187,10 @@ def _run(
     relu: bool = False,
     masks: bool = False,
     forward_tiling: Tiling | None = None,
+    moments: bool = False,
+    pools: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The result, and its moments if `forward_tiling` is given."""
+    """The result, and its `moments` if they are wanted and one of our kernels makes it."""
     x, size = stored(source), list(filters.weights[0].shape[2:])
     dtype, stride, padding = compute_dtype(x), list(filters.stride), list(filters.padding)
     filters.require_input(x)
@@ -208,12 +229,16 @@ def _run(
         shares,
         forward_tiling,
         backward_tiling,
+        spatial.passes(x, padded(filters.outputs), size, stride, padding),
+        moments,
+        pools,
+        wants_gradient(x, bias, *weights),
         join,
     )
     results = _Convolve.apply(call, x, affine, bias, residual, *weights)
     if shares and isinstance(source, Shared):
         source.value = results[1]
-    return results[0], None if forward_tiling is None else results[-1]
+    return results[0], results[-1] if len(results) > 1 + shares else None
 
 
 def _through_relu(dy: Tensor, y: Tensor, summed: bool) -> tuple[Tensor, Tensor | None]:
@@ -255,14 +280,21 @@ class _Convolve(torch.autograd.Function):
             dense.Dense(packed, call.stride, call.padding),
             [x] if call.shares_input else [],
         )
+        sums = None
+        choices: Sequence[Tensor] = ()
         if call.forward is not None:
             y, sums = pointwise.forward(x, packed, call.forward)
-            ctx.mark_non_differentiable(sums)
-            more.append(sums)
+        elif call.pools and shift is not None:
+            y, choices = spatial.rectify_and_pool(x, packed, shift, call.differentiable)
+        elif call.spatial.result and residual is None:
+            y, sums = spatial.convolve(x, packed, shift, call.moments)
         elif shift is None:
             y = product.forward(x)
         else:
             y = dense.convolution_relu(x, shift, residual, *product)
+        if sums is not None:
+            ctx.mark_non_differentiable(sums)
+            more.append(sums)
         y = patches.with_channels(y, filters // call.layout["copies"])
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
@@ -270,13 +302,14 @@ class _Convolve(torch.autograd.Function):
         ctx.needs_input, ctx.adds = x.requires_grad, residual is not None
         ctx.needs_weights = any([weight.requires_grad for weight in weights])
         ctx.needs_bias = bias is not None and bias.requires_grad
-        ctx.save_for_backward(x, packed, affine, y if call.masks else None, *weights)
+        taps, mask = choices or (None, None)
+        ctx.save_for_backward(x, packed, affine, y if call.masks else None, taps, mask, *weights)
         return y, *more
 
     @staticmethod
     @first_order
     def backward(ctx: Any, dy: Tensor | None, *more: Any) -> tuple[Tensor | None, ...]:
-        x, packed, affine, y, *weights = ctx.saved_tensors
+        x, packed, affine, y, taps, mask, *weights = ctx.saved_tensors
         call, dx, dbias = ctx.call, None, None
         others = more[0] if call.shares_input else None
         if dy is None:
@@ -284,6 +317,8 @@ class _Convolve(torch.autograd.Function):
                 others = torch.ops.aten.threshold_backward(others, x, 0)
             return None, others, None, None, None, *[None] * len(weights)
         dy = dy.contiguous(memory_format=torch.channels_last)
+        if call.pools:
+            dy, dbias = spatial.unpool(dy, x, taps, mask, ctx.needs_bias)
         if y is not None and (call.backward is None or ctx.adds or ctx.needs_bias):
             dy, dbias = _through_relu(dy, y, ctx.needs_bias)
             y = None
@@ -298,13 +333,18 @@ class _Convolve(torch.autograd.Function):
             gradients = pointwise.weight_gradients(terms, weights, call.layout, call.join, affine)
             return None, dx, None, dbias, dy if ctx.adds else None, *gradients
         product = dense.Dense(packed, call.stride, call.padding)
-        if ctx.needs_input:
+        if ctx.needs_input and call.spatial.input:
+            dx = spatial.input_gradient(dy, packed)
+        elif ctx.needs_input:
             dx = product.input_gradient(dy, x, others)
         if ctx.needs_weights:
             gradients = [torch.empty_like(weight) for weight in weights]
 
             def fill() -> None:
-                gradient = product.weight_gradient(patches.with_channels(dy, len(packed)), x)
+                if call.spatial.weight:
+                    gradient = spatial.weight_sums(dy, x)
+                else:
+                    gradient = product.weight_gradient(patches.with_channels(dy, len(packed)), x)
                 packing.unpack(gradient, gradients, call.layout, x.dtype, affine)
 
             used = [dy, x, packed, *gradients, *([] if affine is None else [affine])]

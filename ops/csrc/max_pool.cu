@@ -43,15 +43,14 @@ struct MaxUnpoolParams {
   int padding[kParts];
 };
 
-constexpr unsigned kClosedTap = 0xff, kNoTap = 0xfe;
-using Taps = Pack<uint8_t, kLanes>;
+constexpr unsigned kNoTap = 0xfe;
 
 template <int S>
 constexpr int kStrip = S == 1 ? 4 : 1;
 
 template <typename T, int K, int S, bool Normed>
 __global__ void __launch_bounds__(kThreads, S == 1 ? 2 : 3) max_pool_kernel(const MaxPoolParams p) {
-  constexpr int kPerWord = kLanes / Vector<T>::kWords, R = kStrip<S>;
+  constexpr int R = kStrip<S>;
   await_inputs();
   const int channel = first_channel(), channels = p.y.channels;
   if (channel >= channels) return;
@@ -73,20 +72,16 @@ __global__ void __launch_bounds__(kThreads, S == 1 ? 2 : 3) max_pool_kernel(cons
   };
   const auto finish = [&](unsigned row, const Best<T>& best) {
     const Vector<T> raw = flip(best.values);
-    Taps taps = {};
     float results[kLanes];
     unsigned mask = 0;
 #pragma unroll
     for (int k = 0; k < kLanes; ++k) {
       const float value = fmaf(raw[k], scale[k], shift[k]);
-      const bool closed = Normed && !activate.open(value);
-      const unsigned tap = best.taps.word[k / kPerWord] >> (k % kPerWord * 16) & 0xff;
       results[k] = activate(value);
-      mask |= closed ? 0 : 1 << k;
-      taps.word[k / 4] |= (closed ? kClosedTap : tap) << (k % 4 * 8);
+      mask |= Normed && !activate.open(value) ? 0 : 1 << k;
     }
     y.store(row, Normed ? Vector<T>::round(results) : raw);
-    if (p.taps) taps.store(p.taps + uint64_t{row} * channels + channel);
+    if (p.taps) best.narrow_taps(mask).store(p.taps + uint64_t{row} * channels + channel);
     if (Normed && p.mask) p.mask[(uint64_t{row} * channels + channel) / kLanes] = mask;
     if (Normed && chosen.data) chosen.store(row, raw);
   };

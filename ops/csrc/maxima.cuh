@@ -18,6 +18,10 @@ __device__ __forceinline__ uint32_t displaces(uint32_t value, uint32_t best) {
   }
 }
 
+// An output's choices, a byte each. One that its activation has closed passes no gradient.
+using Taps = Pack<uint8_t, kLanes>;
+constexpr unsigned kClosedTap = 0xff;
+
 // The largest values so far, and their taps, which are as wide as the values.
 template <typename T>
 struct Best {
@@ -32,6 +36,18 @@ struct Best {
       values.word[w] = (value & wins) | (values.word[w] & ~wins);
       taps.word[w] = (tap & wins) | (taps.word[w] & ~wins);
     }
+  }
+
+  // `open` has a bit for each channel.
+  __device__ __forceinline__ Taps narrow_taps(unsigned open) const {
+    constexpr int kPerWord = kLanes / Vector<T>::kWords;
+    Taps bytes = {};
+#pragma unroll
+    for (int k = 0; k < kLanes; ++k) {
+      const unsigned tap = taps.word[k / kPerWord] >> (k % kPerWord * 16) & 0xff;
+      bytes.word[k / 4] |= (open >> k & 1 ? tap : kClosedTap) << (k % 4 * 8);
+    }
+    return bytes;
   }
 };
 

@@ -95,43 +95,46 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
   }
 }
 
-// A block takes 32 inputs of one 1×1 filter. The next layer's kernel needs whole multiprocessors
-// and waits for it, so all of a sum's terms are in flight at once.
-constexpr int kSlabColumns = 32, kSlabSlices = 16, kQuad = 4;
+// A block takes some taps of one filter, and its rows of threads share the slabs. The next layer's
+// kernel needs whole multiprocessors and waits for it, so all of a sum's terms are in flight at
+// once.
+constexpr int kSlabThreads = 128, kMostSlices = 16, kInFlight = 9, kQuad = 4;
 
-__global__ void __launch_bounds__(kSlabColumns / kQuad * kSlabSlices)
-    slabs_kernel(const __grid_constant__ PackParams p) {
+__global__ void __launch_bounds__(kSlabThreads) slabs_kernel(const __grid_constant__ PackParams p) {
   const Filter filter(p);
-  const int left = blockIdx.y * kSlabColumns, channel = left + threadIdx.x * kQuad;
+  const int width = blockDim.x * kQuad, left = blockIdx.y * width, tap = left + threadIdx.x * kQuad;
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
-  const int input = filter.input_of(p, left + thread);
   const auto terms = static_cast<const float*>(p.packed_gradient.data);
-  __shared__ float slices[kSlabSlices][kSlabColumns];
+  __shared__ float slices[kSlabThreads * kQuad];
   await_inputs();
   if (filter.part == kParts) return;
   const float scale = filter.fold<float>(p);
   float sums[kQuad] = {};
-  for (int first = threadIdx.y; channel < p.inputs && first < p.slabs; first += 9 * kSlabSlices) {
-    Pack<float, kQuad> loaded[9] = {};
+  for (int first = threadIdx.y; tap < taps_of(p) && first < p.slabs;
+       first += kInFlight * blockDim.y) {
+    Pack<float, kQuad> loaded[kInFlight] = {};
 #pragma unroll
-    for (int i = 0; i < 9; ++i) {
-      const int slab = first + i * kSlabSlices;
-      const float* from = terms + index_of(p.packed_gradient, slab, filter.row, channel, 0);
+    for (int i = 0; i < kInFlight; ++i) {
+      const int slab = first + i * blockDim.y;
+      const float* from = terms + index_of(p.packed_gradient, slab, filter.row, tap, 0);
       if (slab < p.slabs) loaded[i] = Pack<float, kQuad>::load(from);
     }
 #pragma unroll
-    for (int i = 0; i < 9 * kQuad; ++i) sums[i % kQuad] += loaded[i / kQuad][i % kQuad];
+    for (int i = 0; i < kInFlight * kQuad; ++i) sums[i % kQuad] += loaded[i / kQuad][i % kQuad];
   }
 #pragma unroll
-  for (int k = 0; k < kQuad; ++k) slices[threadIdx.y][threadIdx.x * kQuad + k] = sums[k];
+  for (int k = 0; k < kQuad; ++k) slices[thread * kQuad + k] = sums[k];
   __syncthreads();
-  const bool used = left + thread < p.inputs && input >= 0 && input < p.inputs / p.groups;
-  if (thread >= kSlabColumns || !used) return;
-  float total = 0.f;
-#pragma unroll
-  for (int y = 0; y < kSlabSlices; ++y) total += slices[y][thread];
   const StridedOut& to = p.weight_gradients[filter.part];
-  write(to, index_of(to, filter.index, input, 0, 0), total * scale);
+  for (int i = thread; i < width && left + i < taps_of(p); i += kSlabThreads) {
+    const auto [tap_y, tap_x, channel] = pixel_at(left + i, p.packed_shape[3], p.packed_shape[1]);
+    const int input = filter.input_of(p, channel);
+    if (channel >= p.inputs || input < 0 || input >= p.inputs / p.groups) continue;
+    float total = 0.f;
+#pragma unroll 4
+    for (int y = 0; y < blockDim.y; ++y) total += slices[y * width + i];
+    write(to, index_of(to, filter.index, input, tap_y, tap_x), total * scale);
+  }
 }
 
 // `Packed` is the dtype of the dense weight, or of its gradient.
@@ -182,8 +185,10 @@ bool needs_only_a_cast(const Strided<Void> (&weights)[kParts], const PackParams&
 template <typename T>
 void pack_weights(const PackParams& p, const Context& context) {
   if (p.slabs) {
-    const dim3 grid(p.packed_shape[0], ceil_div(p.inputs, kSlabColumns));
-    return launch(slabs_kernel, grid, dim3(kSlabColumns / kQuad, kSlabSlices), context, p);
+    dim3 block(kSlabThreads, 1);
+    while (block.y < kMostSlices && block.y * kInFlight < p.slabs) block.x /= 2, block.y *= 2;
+    const dim3 grid(p.packed_shape[0], ceil_div(taps_of(p), block.x * kQuad));
+    return launch(slabs_kernel, grid, block, context, p);
   }
   auto kernel = p.packed ? pack_kernel<T, false> : pack_kernel<T, true>;
   int work = taps_of(p);

@@ -31,7 +31,7 @@ from zoo.ops.runtime.backend import allow_fallback, use_kernels
 from zoo.ops.runtime.binding import CHANNEL_MULTIPLE, Kernel
 
 _forward = Kernel("max_pool", "max_pool")
-_backward = Kernel("max_pool", "max_unpool")
+unpool_kernel = Kernel("max_pool", "max_unpool")
 _slide = Kernel("sliding_pool", "sliding_pool")
 _unslide = Kernel("sliding_pool", "sliding_unpool")
 
@@ -128,7 +128,7 @@ class _MaxPool(torch.autograd.Function):
         dxs = [new_images(dy, width, ctx.geometry["input_size"]) for width in ctx.widths]
         # Only the chosen inputs have a gradient, so the norm's sums need only the small tensors.
         slopes = None if mask is None else take_slopes(dy, chosen, mask, affine, ctx.spans)
-        _backward(
+        unpool_kernel(
             dy.dtype,
             dy=dy,
             x=xs,

@@ -32,8 +32,8 @@ _FLAGS = (
     # Torch fixes the toolkit, and the system fixes g++, which compiles only the launchers.
     "-allow-unsupported-compiler",
 )
-# A source that tests this macro uses instructions that only the target sm_90a has.
-_HOPPER_ONLY = "__CUDA_ARCH_FEAT_SM90_ALL"
+# This header has instructions that only the target sm_90a has.
+_HOPPER_ONLY = '#include "warpgroup.cuh"'
 _FINISHED = "finished: "
 
 

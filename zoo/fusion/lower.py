@@ -18,7 +18,9 @@ from zoo.ops.conv.convolution import (
     convolve_pending,
     convolve_rectified,
     convolve_relu,
+    convolve_relu_pool,
     remaker,
+    takes_pool,
 )
 from zoo.ops.conv.depthwise import SIZES, STRIDES, depthwise, depthwise_pending
 from zoo.ops.conv.packing import Filters
@@ -357,6 +359,9 @@ def max_pooled(terms: Sequence[Term | Normed], window: Window, pending: bool = F
             return stem.applied(term.x, filters, norms, term.activation, window)
         y = stem.pending(term.x, filters, norms, window)._replace(activation=term.activation)
         return y if pending else settle(y)
+    rectifies = isinstance(term, Term) and term.activation is Activation.RELU
+    if rectifies and folds(term.conv, term.norm) and takes_pool(term.x, _filters(term), window):
+        return convolve_relu_pool(*_folded(term))
     pooled = [max_pool.pool([start(part)], window) for part in _halves(term)]
     return torch.cat(pooled) if len(pooled) > 1 else pooled[0]
 

@@ -323,3 +323,72 @@ void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b
   }
   __syncwarp();
 }
+
+// The instructions of warpgroup.cuh. A product is done at once.
+static unsigned shared_address(const void* at) {
+  return static_cast<const char*>(at) - emulator::shared_memory;
+}
+static void publish_copies() {}
+static void begin_products() {}
+static void commit_products() {}
+template <int Pending>
+void wait_for_products() {}
+template <int N>
+void pin(float (&)[N]) {}
+
+namespace emulator {
+
+// One value of an operand in shared memory, whose descriptor has the 128-byte swizzle.
+template <typename T>
+float element(uint64_t operand, int pixel, int channel) {
+  const auto field = [&](int bit) { return unsigned(operand >> bit & 0x3fff) * 16; };
+  unsigned at = field(0) + channel / 64 * field(16) + pixel / 8 * field(32);
+  at += pixel % 8 * 128 + channel % 64 * 2;
+  at ^= (at >> 7 & 7) << 4;
+  require_shared(shared_memory + at / 16 * 16);
+  return *reinterpret_cast<const T*>(shared_memory + at);
+}
+
+// A warp's 16 rows of c += a·b. `fill_a` writes this thread's share of those rows of a.
+template <int N, typename A, typename B>
+void warp_product(float (&c)[N], A fill_a, B b) {
+  static float lefts[kMaxThreads / 32][16][16], rights[kMaxThreads / 32][2 * N][16];
+  const int warp = current / 32, lane = current % 32;
+  fill_a(lefts[warp]);
+  for (int i = lane; i < 2 * N * 16; i += 32) rights[warp][i / 16][i % 16] = b(i / 16, i % 16);
+  __syncwarp();
+  for (int i = 0; i < N; ++i) {
+    const float* row = lefts[warp][lane / 4 + i % 4 / 2 * 8];
+    const float* column = rights[warp][i / 4 * 8 + lane % 4 * 2 + i % 2];
+    float sum = 0;
+    for (int k = 0; k < 16; ++k) sum += row[k] * column[k];
+    c[i] += sum;
+  }
+  __syncwarp();
+}
+
+}  // namespace emulator
+
+template <typename T>
+void sum_channels(float (&c)[28], const uint32_t (&a)[4], uint64_t b, bool adds) {
+  using namespace emulator;
+  if (!adds) std::fill(c, c + 28, 0.f);
+  const int group = current % 32 / 4, pair = current % 4 * 2;
+  const auto fill = [&](auto& rows) {
+    T halves[8];
+    memcpy(halves, a, sizeof(halves));
+    for (int i = 0; i < 8; ++i) rows[group + i / 2 % 2 * 8][pair + i / 4 * 8 + i % 2] = halves[i];
+  };
+  warp_product(c, fill, [&](int pixel, int k) { return element<T>(b, pixel, k); });
+}
+
+template <typename T>
+void sum_pixels(float (&c)[96], uint64_t a, uint64_t b) {
+  using namespace emulator;
+  const auto fill = [&](auto& rows) {
+    for (int i = current % 32; i < 256; i += 32) {
+      rows[i / 16][i % 16] = element<T>(a, i % 16, current / 32 % 4 * 16 + i / 16);
+    }
+  };
+  warp_product(c, fill, [&](int channel, int k) { return element<T>(b, k, channel); });
+}

@@ -120,7 +120,7 @@ def test_a_card_that_the_toolkit_lacks_gets_ptx(cards, known, expected, tiny_sou
 
 
 def test_a_source_with_hoppers_own_instructions_gets_their_target(tiny_sources):
-    (tiny_sources / "tiny.cu").write_text("#ifdef __CUDA_ARCH_FEAT_SM90_ALL\n#endif\n")
+    (tiny_sources / "tiny.cu").write_text('#include "warpgroup.cuh"\n')
     flags = build.targets("tiny", [80, 90, 100], [80, 90])
     assert [flag.split("code=")[-1] for flag in flags] == ["sm_80", "sm_90a", "compute_90"]
 
