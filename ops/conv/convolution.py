@@ -330,7 +330,9 @@ class _Convolve(torch.autograd.Function):
             dx, terms = pointwise.backward(
                 dy, x, packed, call.backward, others, y=y, activation=activation.value
             )
-            gradients = pointwise.weight_gradients(terms, weights, call.layout, call.join, affine)
+            gradients = pointwise.weight_gradients(
+                x, terms, weights, call.layout, call.join, affine
+            )
             return None, dx, None, dbias, dy if ctx.adds else None, *gradients
         product = dense.Dense(packed, call.stride, call.padding)
         if ctx.needs_input and call.spatial.input:

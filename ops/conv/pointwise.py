@@ -76,6 +76,7 @@ def backward(
 
 
 def weight_gradients(
+    x: Tensor,
     weight_sums: Tensor,
     weights: list[Tensor],
     layout: Layout,
@@ -83,9 +84,9 @@ def weight_gradients(
     affine: Tensor | None = None,
 ) -> list[Tensor]:
     gradients = [torch.empty_like(weight) for weight in weights]
-    used = [*gradients, *([] if affine is None else [affine])]
+    used = [weight_sums, *gradients, *([] if affine is None else [affine])]
     work = partial(packing.unpack, weight_sums, gradients, layout, torch.float32, affine)
-    side_stream.run(work, used, join, scratch=weight_sums)
+    side_stream.run(work, used, join, weight_sums.nbytes, x.nbytes)
     return gradients
 
 
@@ -224,7 +225,7 @@ class _Pointwise(torch.autograd.Function):
                 )
         gradients: list[Any] = [None] * len(weights)
         if dy is not None and any(learned(weights)):
-            gradients = weight_gradients(weight_sums, weights, call.layout, call.join)
+            gradients = weight_gradients(x, weight_sums, weights, call.layout, call.join)
         return (
             None,
             dx,

@@ -18,8 +18,9 @@ from zoo.ops.runtime.toolkit import cublas_version
 
 # The most that unfinished work may keep from being freed.
 _BACKLOG_BYTES = 96 << 20
-# The same for scratch memory, whose size does not fall with the batch's.
-_SCRATCH_BYTES = 24 << 20
+# Scratch memory does not shrink with the batch. Its part of that is so many of the layer's inputs,
+# or this much if that is more.
+_SCRATCH_INPUTS, _SCRATCH_BYTES = 4, 24 << 20
 
 
 @dataclass
@@ -27,10 +28,7 @@ class _Side:
     stream: torch.cuda.Stream
     # `record_stream` would keep these until the end of the capture.
     held: list[Tensor] = field(default_factory=list)
-    # Oldest first, each with the end of the work that reads it.
-    scratch: list[tuple[Tensor, torch.cuda.Event]] = field(default_factory=list)
-    # An earlier one may have died with its capture, and its events with it.
-    backward_pass: int = -1
+    scratch_bytes: int = 0
 
 
 _sides: dict[torch.cuda.Stream, _Side] = {}
@@ -64,11 +62,13 @@ def run(
     work: Callable[[], object],
     tensors: Sequence[Tensor],
     waiter: Node | None,
-    scratch: Tensor | None = None,
+    scratch_bytes: int = 0,
+    input_bytes: int = 0,
 ) -> None:
     """Call `work`, on the second stream if `waiter` is going to wait for it.
 
-    `tensors` and `scratch` are all that it reads and writes. Nothing may change them until then.
+    `tensors` are all that it reads and writes. Nothing may change them until then. So many of their
+    bytes are scratch memory, of a layer whose input has `input_bytes`.
     """
     if waiter is None or not torch._C._will_engine_execute_node(waiter):
         work()
@@ -78,21 +78,17 @@ def run(
     if main not in _sides:
         _sides[main] = _Side(torch.cuda.Stream())
     side = _sides[main]
-    backward_pass = torch._C._current_graph_task_id()
-    if _bytes(side.held) > room or side.backward_pass != backward_pass:
+    scratch_room = max(_SCRATCH_INPUTS * input_bytes, _SCRATCH_BYTES) - scratch_bytes
+    if _bytes(side.held) > room or (scratch_bytes and side.scratch_bytes > max(scratch_room, 0)):
         _join()
-    side.backward_pass = backward_pass
     if room < 0:
         work()
         return
     side.held += tensors
+    side.scratch_bytes += scratch_bytes
     side.stream.wait_stream(main)
     with torch.cuda.stream(side.stream):
         work()
-    if scratch is not None:
-        while side.scratch and _bytes([scratch, *(x for x, _ in side.scratch)]) > _SCRATCH_BYTES:
-            main.wait_event(side.scratch.pop(0)[1])
-        side.scratch.append((scratch, side.stream.record_event()))
 
 
 @contextmanager
@@ -111,7 +107,7 @@ def _join() -> None:
         side.stream.wait_stream(main)
         main.wait_stream(side.stream)
         side.held.clear()
-        side.scratch.clear()
+        side.scratch_bytes = 0
 
 
 def _bytes(tensors: Sequence[Tensor]) -> int:
