@@ -110,6 +110,26 @@ def settle(value: Normed) -> Tensor:
     return value.x if value.settled else norm_act([value])[0]
 
 
+def forget_input(y: Tensor) -> None:
+    """Let torch's convolution that gave `y` drop its input, where a norm can make that again."""
+    node: Any = y.grad_fn
+    hooked = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooked or node is None or node.name() != "ConvolutionBackward0":
+        return
+    source = node.next_functions[0][0]
+    if getattr(source, "repeatable", False):
+        node._raw_saved_input.register_hooks(lambda _: None, lambda _: _repeat(source))
+
+
+def _repeat(ctx: Any) -> Tensor:
+    _, _, affine, _, _, x = ctx.saved_tensors
+    y, activations = new_images(x), [each.value for each in ctx.fusion.activations]
+    forward_kernel(
+        x.dtype, x=[x.detach()], y=[y], affine=affine, activations=activations, rows=pixels(x)
+    )
+    return y
+
+
 def _stand_ins(inputs: list[Normed]) -> list[Tensor | None]:
     """Each input's stand-in for the slopes, if every input that has norms has one."""
     offers = [part.slopes is not None for part in inputs if part.norms]
@@ -341,6 +361,8 @@ class _NormAct(torch.autograd.Function):
             reads_addend = reads_input(ctx.addend_spans, ctx.addend_needed)
             ctx.remakes = reads_addend and fusion.remake_addend is not None
             addend = addend if reads_addend and not ctx.remakes else None
+            alone = len(xs) == len(ys) == len(kept) == 1 and not (addends or order.groups)
+            ctx.repeatable = alone and normed[0]
             ctx.save_for_backward(mask, keep, affine, addend_affine, addend, *kept)
         return tuple(ys)
 

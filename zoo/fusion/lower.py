@@ -30,7 +30,7 @@ from zoo.ops.image.activation import Activation
 from zoo.ops.image.excite import Excitation, Gate, squeeze_excite
 from zoo.ops.image.layout import is_planar, new_images, pair, wants_gradient
 from zoo.ops.image.norm import Norm, Normed
-from zoo.ops.image.norm_act import norm_act, settle
+from zoo.ops.image.norm_act import forget_input, norm_act, settle
 from zoo.ops.image.transpose import in_layout
 from zoo.ops.image.window import Window
 from zoo.ops.runtime.backend import compute_dtype
@@ -41,6 +41,7 @@ _MOST_GROUPS = 8
 # Elements of a batch of images: 112 of them at 224 px.
 _HALVE_FROM = 1 << 24
 _NARROW = 32
+GROUPED = "cuDNN runs these groups"
 
 
 class Term(NamedTuple):
@@ -78,7 +79,7 @@ def obstacle(conv: Any) -> str | None:
     dense = conv.groups <= (_MOST_GROUPS if is_pointwise(conv) else 1)
     if dense or is_depthwise(conv):
         return None
-    return "cuDNN runs these groups"
+    return GROUPED
 
 
 def norm_width(norm: Any) -> int:
@@ -173,8 +174,13 @@ def start(term: Term | Normed) -> Normed:
     return y._replace(activation=term.activation)
 
 
+def _rectifies(term: Term) -> bool:
+    """Whether the convolution's epilogue can do all of the term."""
+    return term.activation is Activation.RELU and folds(term.conv, term.norm)
+
+
 def finish(term: Term) -> Tensor:
-    if term.activation is Activation.RELU and folds(term.conv, term.norm):
+    if _rectifies(term):
         return convolve_relu(*_folded(term))
     if term.conv is not None and is_depthwise(term.conv):
         return depthwise(*_depthwise(term), term.activation)
@@ -183,7 +189,7 @@ def finish(term: Term) -> Tensor:
 
 def finish_for_pointwise(term: Term) -> Tensor | Rectified:
     """`finish`, for a 1×1 convolution that is the result's first reader."""
-    if term.activation is Activation.RELU and folds(term.conv, term.norm):
+    if _rectifies(term):
         return convolve_rectified(*_folded(term))
     return finish(term)
 
@@ -359,8 +365,7 @@ def max_pooled(terms: Sequence[Term | Normed], window: Window, pending: bool = F
             return stem.applied(term.x, filters, norms, term.activation, window)
         y = stem.pending(term.x, filters, norms, window)._replace(activation=term.activation)
         return y if pending else settle(y)
-    rectifies = isinstance(term, Term) and term.activation is Activation.RELU
-    if rectifies and folds(term.conv, term.norm) and takes_pool(term.x, _filters(term), window):
+    if isinstance(term, Term) and _rectifies(term) and takes_pool(term.x, _filters(term), window):
         return convolve_relu_pool(*_folded(term))
     pooled = [max_pool.pool([start(part)], window) for part in _halves(term)]
     return torch.cat(pooled) if len(pooled) > 1 else pooled[0]
@@ -409,6 +414,13 @@ def entered(x: Any) -> Any:
     """A value from outside the kernels, laid out once for all its readers."""
     wide = isinstance(x, Tensor) and x.dim() == 4 and x.shape[1] % CHANNEL_MULTIPLE == 0
     return in_layout(x, planar=False) if wide and is_planar(x) else x
+
+
+def without_input(y: Tensor) -> Tensor:
+    """A strided convolution's result. Its input is four times as large, and one pass remakes it."""
+    if not torch.compiler.is_compiling():
+        forget_input(y)
+    return y
 
 
 def require_width(x: Tensor, width: int) -> None:

@@ -40,6 +40,8 @@ def make_plan(traced: Trace, modules: Sequence[nn.Module], inputs: Sequence[Tens
             steps += [_exposure(value, value in strict) for value in written]  # type: ignore[arg-type]
         elif op not in fused and op.node.op != "placeholder":
             steps.append(_as_written(op))
+            if _shrinks_a_fused_value(op, fused):
+                steps.append(Step(lambda _, y: [lower.without_input(y)], [op], [op]))
         if op in watched:
             steps.append(Step(lambda _, x: [_is_planar(x)], [op], [(op, "planar")]))
         inside = all(reader in fused and reader.epoch == op.epoch for reader in op.readers)
@@ -55,6 +57,12 @@ def make_plan(traced: Trace, modules: Sequence[nn.Module], inputs: Sequence[Tens
     for op in ops:
         op.module = None
     return plan
+
+
+def _shrinks_a_fused_value(op: Op, fused: set[Op]) -> bool:
+    """Whether it is a strided, grouped convolution, and the one reader of a step's result."""
+    strided = op.obstacle == lower.GROUPED and max(op.module.stride) > 1
+    return strided and op.inputs[0] in fused and op.inputs[0].sole_reader() is op
 
 
 def _is_planar(x: Any) -> bool:

@@ -1,10 +1,14 @@
 """The ops that rearrange the backward pass to save memory still give the right gradients."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from zoo import accelerate
+from zoo.fusion import lower
 from zoo.models.qrnn import QRNNLanguageModel
 from zoo.models.resnet import Bottleneck
 from zoo.ops import kernels
@@ -101,3 +105,36 @@ def test_a_remade_shortcut_is_not_kept_and_changes_no_gradient(kernel_device, dt
         many, plain = observe()
     assert few == many - 1
     torch.testing.assert_close(remade, plain, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_strided_grouped_convolution_keeps_no_input(
+    kernel_device, monkeypatch, activation, dtype
+):
+    model = nn.Sequential(
+        *(nn.Conv2d(8, 16, 1, bias=False), nn.BatchNorm2d(16), activation()),
+        *(nn.Conv2d(16, 16, 3, 2, 1, groups=4, bias=False), nn.BatchNorm2d(16)),
+    )
+    model = accelerate(model.to(kernel_device, memory_format=torch.channels_last), replay=False)
+    x, dy = (torch.randn(s, device=kernel_device) for s in [(3, 8, 6, 6), (3, 16, 3, 3)])
+    inputs, convolve = [], torch.conv2d
+
+    def watched(x, weight, *more):
+        inputs.append(weakref.ref(x.untyped_storage()))
+        return convolve(x, weight, *more)
+
+    @cuda_math(tf32=False, autotune=False, deterministic=True)
+    def gradients():
+        with torch.autocast(kernel_device.type, torch.bfloat16, dtype != torch.float32):
+            loss = (model(x) * dy).sum()
+        kept = inputs[-1]() is not None
+        torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+        return kept, torch.autograd.grad(loss, list(model.parameters()))
+
+    monkeypatch.setattr(F, "conv2d", watched)
+    kept, ours = gradients()
+    monkeypatch.setattr(lower, "forget_input", lambda _: None)
+    kept_otherwise, expected = gradients()
+    assert (kept, kept_otherwise) == (False, True)
+    assert all(map(torch.equal, ours, expected))
