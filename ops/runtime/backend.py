@@ -26,6 +26,10 @@ def set_kernels(mode: str) -> None:
     _mode = mode
 
 
+def current_mode() -> str:
+    return _mode
+
+
 @contextmanager
 def kernels(mode: str) -> Iterator[None]:
     """Choose the path of every op inside a `with` block. The default comes from `ZOO_KERNELS`.

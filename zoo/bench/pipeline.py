@@ -9,10 +9,13 @@ and ours runs first, in a cold process. A training rate covers every step after 
 the turn of each epoch.
 """
 
+import gc
 import logging
+import multiprocessing
 import os
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -25,6 +28,7 @@ from zoo.bench.photos import CLASSES, DISTINCT, write_photos, write_shards
 from zoo.data.images import ImageData
 from zoo.errors import UserError
 from zoo.models import build_model
+from zoo.ops.runtime.backend import current_mode, kernels
 from zoo.tasks.classification import ClassificationTask
 from zoo.tasks.evaluation import GPU_BATCH_SIZE, evaluate_pictures
 from zoo.training.lightning.run import train
@@ -91,8 +95,13 @@ def compare(
             return clock
 
         evaluation = folders / "train", GPU_BATCH_SIZE if gpu else batch_size, image_size, where
-        note("eval", _evaluate(model, *evaluation))
-        note("stock_eval", stock.evaluate(model, *evaluation))
+        if gpu:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as cold:
+                rates = cold.submit(_as_command, current_mode(), model, *evaluation).result()
+        else:
+            rates = _evaluations(model, *evaluation)
+        note("eval", rates[0])
+        note("stock_eval", rates[1])
         uncached = trained(data(cache_gb=0), warm_up, steps + 2 * warm_up, time_step=True)
         note("uncached", uncached.rate)
         note("bare_step", uncached.step_rate)
@@ -159,6 +168,18 @@ class _Clock(Callback):
             for _ in range(repeats):
                 module.stepper(tuple(batch), True)
             self.step_rate = repeats * size / (_now(module.device) - start)
+
+
+def _evaluations(*arguments: Any) -> tuple[float, float]:
+    return _evaluate(*arguments), stock.evaluate(*arguments)
+
+
+def _as_command(mode: str, *arguments: Any) -> tuple[float, float]:
+    """`_evaluations` in a new process, which is set up as that of `zoo eval` is."""
+    os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
+    gc.freeze()
+    with kernels(mode):
+        return _evaluations(*arguments)
 
 
 def _evaluate(model: str, folder: Path, batch_size: int, size: int, device: torch.device) -> float:

@@ -78,8 +78,9 @@ def _dispatch(command: str, args: list[str]) -> None:
         return print(_help(command))
     if not any(arg.startswith(_QUERIES) for arg in args):
         announce(command)
-    if command in ("train", "eval", "predict") or args[:1] == ["pipeline"]:
+    if command == "train" or args[:1] == ["pipeline"]:
         # With CUDA's 8 work queues, one in a few of nvJPEG's kernels waits behind a whole step.
+        # An evaluation is better off without more, which take half a second to open.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     if command == "bench":
         if sys.platform == "win32":

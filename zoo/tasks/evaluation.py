@@ -1,7 +1,7 @@
 """Score an image model on a split, and keep what it made of each picture."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zoo.data.images import ImageData
-from zoo.data.images.pipeline import gpu_decoder
 from zoo.data.images.sources.splits import ArraySplit
 from zoo.reports.evaluation import PictureResults
 from zoo.reports.gallery import Gallery
@@ -61,8 +60,9 @@ def evaluate_pictures(
         data.dtype = dtype
         data.val_dataloader = task.loader = partial(data.evaluation_loader, split)
     files = data.split(split) if ours else None
-    if files is not None and not isinstance(files, ArraySplit) and data.options.decoder != "cpu":
-        data.val_dataloader = partial(task.warm_loader, min(len(files), data.options.batch_size))
+    if files is not None and not isinstance(files, ArraySplit):
+        start = partial(data.start_evaluation, split)
+        data.val_dataloader = partial(task.warm_up, start, min(len(files), data.options.batch_size))
     stage = "val" if ours else split
     metrics = run.evaluate(task, data, trainer_options, stage)
 
@@ -96,11 +96,11 @@ class _Recording(ClassificationTask):
         self.shares: list[tuple[np.ndarray, np.ndarray, list[Tensor]]] = []
         self._rows: list[Tensor] = []
 
-    def warm_loader(self, batch_size: int) -> Any:
-        """The loader. On a GPU, a blank batch loads the kernels while the JPEG decoder opens."""
+    def warm_up(self, start_loader: Callable[[], Any], batch_size: int) -> Any:
+        """The loader. On a GPU, a blank batch loads the kernels while that starts."""
         started = time.perf_counter()
+        loader = start_loader()
         if self.device.type == "cuda":
-            gpu_decoder.open_ahead(self.device)
             size = self.preprocessing.size
             blank = torch.zeros(
                 batch_size, size, size, 3, device=self.device, dtype=self.recipe.dtype
@@ -110,7 +110,6 @@ class _Recording(ClassificationTask):
                 self.eval().score(blank.permute(0, 3, 1, 2), labels)
             self._rows.clear()
             self._gallery = Gallery()
-        loader = self.loader()
         self.warming_seconds += time.perf_counter() - started
         return loader
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import repeat
 
 import numpy as np
@@ -90,7 +91,7 @@ def predict(
         workers=workers if len(paths) > batch_size else 0,
         cache_bytes=0,
         skipped=skipped,
-        decoder=gpu_decoder.choose(decoder, device, workers, preprocessing),
+        decoder=partial(gpu_decoder.choose, decoder, device, workers, preprocessing),
     )
     whole = FullBatches(model)
     forward = embedding(model) if embeddings else nullcontext(lambda images: (whole(images), None))

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,8 @@ log = logging.getLogger(__name__)
 
 _SMALL = Preprocessing(size=32, resize=32)
 _CACHE_HEADROOM = 1.25
+# An evaluation decodes ahead into one of so many parts of the cache's budget.
+_HEAD_START_PARTS = 3
 _UNAUGMENTED = "unaugmented "
 
 
@@ -146,6 +149,15 @@ class ImageData(DigestedData):
         """Each picture of any split once, as validation sees its own."""
         return self._loader(_UNAUGMENTED + name if name == "train" else name)
 
+    def start_evaluation(self, name: str) -> ImageLoader:
+        """`evaluation_loader`, which on a GPU decodes from now on, while the model warms up."""
+        loader, (device, _, _, local_ranks) = self.evaluation_loader(name), self._place()
+        if device.type == "cuda" and not self._in_memory:
+            if self.options.decoder != "cpu":
+                gpu_decoder.open_ahead(device)
+            loader.start(self._cache_budget(device, local_ranks) // _HEAD_START_PARTS)
+        return loader
+
     def predict_dataloader(self) -> ImageLoader:
         """The test pictures, or where there are none the validation pictures."""
         return self._loader(
@@ -169,7 +181,7 @@ class ImageData(DigestedData):
             return "the built-in sample of Fashion-MNIST", datasets.load_sample()
         root = _absolute(options.root)
         if shards := find_shards(root):
-            return str(options.root), Shards(root, shards, options)
+            return str(options.root), Shards(root, shards, options, classes)
         if not root.is_dir():
             problem = "is a file" if root.exists() else "does not exist"
             raise UserError(f"data.root={root} {problem}. Give a folder of pictures or tar shards.")
@@ -280,10 +292,10 @@ class ImageData(DigestedData):
             detail=max(3 * self.preprocessing.size // 2, 256),
             stand_in=training,
         )
-        workers, decoder = 0, None
+        workers, choice = 0, "cpu"
         if not self._in_memory:
-            workers = resources.default_workers(device, local_ranks)
-            decoder = gpu_decoder.choose(options.decoder, device, workers, reader.view)
+            workers, choice = resources.default_workers(device, local_ranks), options.decoder
+        decoder = partial(gpu_decoder.choose, choice, device, workers, reader.view)
         workers = workers if options.workers is None else options.workers
         count = len(split) if training else len(range(rank, len(split), world_size))
         skipped = SkippedFiles(len(split), options.max_skipped, options.strict)
@@ -304,12 +316,17 @@ class ImageData(DigestedData):
             log.info(
                 "Input: %d workers, JPEGs decoded by %s, %s",
                 workers,
-                decoder.name if decoder else "Pillow",
+                chosen.name if (chosen := decoder()) else "Pillow",
                 f"a cache of {math.ceil(cache / 1e6):,} MB"
                 if cache
                 else "no cache (see data.cache_gb)",
             )
         return self._loaders[name]
+
+    def _cache_budget(self, device: torch.device, local_ranks: int) -> int:
+        if self.options.cache_gb is None:
+            return resources.default_cache_bytes(device, local_ranks)
+        return int(self.options.cache_gb * 1e9)
 
     def _reserve_cache(self, name: str, reader: Reader, count: int) -> int:
         """A split's share of the budget: all that it needs, or nothing. Training comes first."""
@@ -320,9 +337,7 @@ class ImageData(DigestedData):
             return 0  # One pass has no use for a cache.
         if self._cache_left is None:
             device, _, _, local_ranks = self._place()
-            self._cache_left = resources.default_cache_bytes(device, local_ranks)
-            if self.options.cache_gb is not None:
-                self._cache_left = int(self.options.cache_gb * 1e9)
+            self._cache_left = self._cache_budget(device, local_ranks)
         if not self._cache_left or (needed := reader.estimate_bytes(count)) > self._cache_left:
             return 0
         reserved = min(needed if reader.view else int(needed * _CACHE_HEADROOM), self._cache_left)

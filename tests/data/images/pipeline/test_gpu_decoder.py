@@ -20,7 +20,8 @@ from tests.data.images.pipeline.loading import make
 from tests.data.photos import assert_same, epoch, joined, photo, save
 from zoo.bench.photos import write_photos
 from zoo.data.images.pipeline import gpu_decoder
-from zoo.data.images.pipeline.background import Lane
+from zoo.data.images.pipeline.background import Lane, eagerly
+from zoo.data.images.pipeline.background import lane as named_lane
 from zoo.data.images.pipeline.jpegs import plain_jpeg
 from zoo.data.images.pipeline.nvjpeg import Backend, Unavailable
 from zoo.errors import UserError
@@ -214,6 +215,35 @@ def test_a_call_that_stalls_is_given_up_with_those_behind_it():
     assert lane.submit(lambda: ran).result() == []
 
 
+def test_a_head_start_goes_as_far_as_it_may_and_ends_when_dropped():
+    taken, closed = [], threading.Event()
+
+    def numbers():
+        try:
+            for number in range(100):
+                taken.append(number)
+                yield number
+        finally:
+            closed.set()
+
+    items = eagerly(numbers(), 5)
+    named_lane("zoo-eager").submit(lambda: None).result(10)
+    assert taken == [0, 1, 2, 3, 4]
+    del items
+    assert closed.wait(10) and len(taken) == 5
+    assert list(eagerly(numbers(), 3)) == list(range(100))
+
+
+@pytest.mark.parametrize("memory", [0, 1 << 30])
+def test_a_started_pass_gives_the_same_batches(root, kernel_device, spy, memory):
+    data = make(root, kernel_device, preprocessing=LEVELS, workers=2, batch_size=2)
+    loader = data.val_dataloader()
+    loader.start(memory)
+    started, plain = list(loader), list(loader)
+    assert len(started) > 2 and spy.given
+    torch.testing.assert_close(started, plain, rtol=0, atol=0)
+
+
 def test_threads_work_side_by_side_but_not_beside_a_capture():
     together, done, lane = threading.Barrier(3, timeout=10), [], Lane("sharing", 3)
 
@@ -224,11 +254,11 @@ def test_threads_work_side_by_side_but_not_beside_a_capture():
             done.append(number)
         return number
 
-    results = [lane.submit(partial(decode, number)) for number in range(2)]
+    results = [lane.submit(partial(decode, number), number) for number in range(2)]
     together.wait()
     with gpu_decoder.paused():
         assert sorted(done) == [0, 1]
-        results += [lane.submit(partial(decode, number)) for number in range(2, 5)]
+        results += [lane.submit(partial(decode, number), number % 3) for number in range(2, 5)]
         time.sleep(0.1)
         assert len(done) == 2
     assert [result.result(10) for result in results] == [0, 1, 2, 3, 4]

@@ -93,6 +93,7 @@ def test_a_label_that_is_a_class_of_the_model_stays_that_class(tmp_path, word, u
     path = shard(tmp_path / "s.tar", samples("1", word, "2", "NaN", ""))
     assert labels() == labels("1", "2") == ["1", *unknown, "2"]
     assert labels("1", "2", word) == ["1", word, "2"]
+    assert list(read(path, classes=["1", "2", word]).values()) == ["1", word, "2"]
 
 
 def test_val_shards_are_read_by_the_training_classes(tmp_path):

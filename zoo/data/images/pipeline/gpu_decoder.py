@@ -46,6 +46,8 @@ _STEPS_AHEAD = 2
 # nvJPEG finishes each picture with a kernel, which the driver may queue behind a whole step. That
 # decoder then stands still, and the other threads' keep the JPEG engines busy.
 _THREADS = 4
+# An evaluation's steps are short, and each thread takes a third of a second to start.
+_VIEW_THREADS = 2
 # Reading swaps the filters of `warnings`, which all threads share.
 _READING = threading.Lock()
 
@@ -123,20 +125,11 @@ def _open(device: torch.device, backend: Backend) -> Decoder:
 
 @cache
 def _opening(device: torch.device, backend: Backend) -> Future[Decoder]:
-    """The first thread's decoder. The others then make theirs, while the caller goes on."""
-    threads = lane("zoo-decoder", _THREADS)
-    first = threads.submit(partial(_tried, device, backend, partial(NvJpeg, backend)))
-
-    def follow() -> Decoder:
-        decode = first.result().decode
-        return _tried(device, backend, lambda: decode)
-
-    for _ in range(_THREADS - 1):
-        threads.submit(follow)
-    return first
+    """The first thread's decoder. The others make theirs when they first need it."""
+    return lane("zoo-decoder", _THREADS).submit(partial(_tried, device, backend))
 
 
-def _tried(device: torch.device, backend: Backend, make: Callable[[], Decode]) -> Decoder:
+def _tried(device: torch.device, backend: Backend) -> Decoder:
     """A decoder, tried on noise in each subsampling, since cards and versions differ."""
     noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(67, 85, 3), dtype="u1"))
     files = [io.BytesIO() for _ in range(4)]
@@ -147,7 +140,7 @@ def _tried(device: torch.device, backend: Backend, make: Callable[[], Decode]) -
     jpegs = [file.getvalue() for file in files]
     data = torch.frombuffer(bytearray(b"".join(jpegs)), dtype=torch.uint8)
     with _on_decoding_stream(device):
-        decode = make()
+        decode = NvJpeg(backend)
         out = torch.empty_like(expected.pixels, device=device)
         if not decode(data, np.array([len(jpeg) for jpeg in jpegs]), out, expected.table):
             raise Unavailable("nvJPEG fails on this card")
@@ -197,16 +190,24 @@ def finish_ahead(
     decoder: Decoder | None,
     device: torch.device,
 ) -> Generator[Decoded, None, None]:
-    """`finish` each batch on a CUDA device, a few before the caller's stream needs it."""
-    steps: deque[torch.cuda.Event] = deque()
+    """`finish` each batch on a CUDA device, a few ahead. The results go through `handed_over`."""
 
     def work(batch: RawBatch) -> Decoded:
         with _on_decoding_stream(device):
             return finish(batch, reader, decoder, device)
 
     calls: Iterable[Callable[[], Decoded]] = (partial(work, batch) for batch in batches)
-    threads = lane("zoo-decoder", _THREADS)
-    with closing(batches), closing(threads.ahead(calls, _STALL_SECONDS)) as results:
+    threads = _VIEW_THREADS if reader.view else _THREADS
+    with closing(batches):
+        yield from lane("zoo-decoder", _THREADS).ahead(calls, _STALL_SECONDS, threads)
+
+
+def handed_over(
+    results: Generator[Decoded, None, None], device: torch.device
+) -> Generator[Decoded, None, None]:
+    """The same batches, for the caller's stream to use."""
+    steps: deque[torch.cuda.Event] = deque()
+    with closing(results):
         try:
             for pack, failures in results:
                 # A host that ran far ahead of the GPU would pile decoded batches up in its memory.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from zoo.data.images.pipeline import gpu_decoder, policy
 from zoo.data.images.pipeline.augment import Augmentation
+from zoo.data.images.pipeline.background import eagerly
 from zoo.data.images.pipeline.packs import HEIGHT, SAMPLE, SKIPPED, WIDTH, Cache, Pack, merge
 from zoo.data.images.pipeline.reading import Reader
 from zoo.data.images.pipeline.sampling import Draw, Sampler
@@ -27,7 +28,7 @@ class ImageLoader:
 
     Nothing is read, and the sampler's position is not consulted, before the first batch is asked
     for: Lightning makes the iterator before it sets the epoch. `served` lists the samples of each
-    batch of the latest pass.
+    batch of the latest pass. `decoder` is called when a pass needs it, since it may have to wait.
     """
 
     batch_sampler = None  # Lightning reads this of anything that has a `sampler`.
@@ -44,18 +45,19 @@ class ImageLoader:
         workers: int,
         cache_bytes: int,
         skipped: SkippedFiles,
-        decoder: gpu_decoder.Decoder | None = None,
+        decoder: Callable[[], gpu_decoder.Decoder | None],
     ) -> None:
         self.sampler = sampler
         self.cache_bytes = cache_bytes
         self.served: list[np.ndarray] = []
-        self._reader = replace(reader, leave_jpegs=decoder is not None, options=preprocessing)
+        self._reader = replace(reader, options=preprocessing)
         self._workers, self._decoder = Workers(self._reader, workers, device), decoder
         self._skipped = skipped
         self._preprocessing, self._augmentation = preprocessing, augmentation
         self._device, self._dtype = device, dtype
         self._scale, self._bias = (part.to(device) for part in normalisation(preprocessing))
         self._cache: Cache | None = None
+        self._started: Generator[gpu_decoder.Decoded, None, None] | None = None
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -72,10 +74,19 @@ class ImageLoader:
                     self.served.append(table[:, SAMPLE].copy())
                     yield images, upload(self._reader.split.labels[table[:, SAMPLE]], self._device)
 
+    def start(self, memory: int) -> None:
+        """Begin an uncached evaluation's pass now, and decode ahead into that much GPU memory."""
+        requests = [draw.samples for draw in self.sampler.draws()]
+        # A fork is safer here than in a thread, which can't know what locks the caller holds.
+        if self._workers.start(len(requests)):
+            # A batch's block of memory is up to twice its size.
+            batches = memory // (2 * self._reader.estimate_bytes(len(requests[0])))
+            self._started = eagerly(self._decode(requests), max(min(batches, len(requests)), 1))
+
     def close(self) -> None:
         """End the workers and free the cache. Both come back if the loader is used again."""
         self._workers.stop()
-        self._cache = None
+        self._cache = self._started = None
 
     def _packs(self, draws: list[Draw]) -> Generator[Pack, None, None]:
         if self._cache is None:
@@ -83,7 +94,11 @@ class ImageLoader:
         cache = self._cache
         misses = [~cache.holds[draw.samples] for draw in draws]
         requests = [d.samples[miss] for d, miss in zip(draws, misses, strict=True) if miss.any()]
-        with closing(self._decode(requests)) as decoded:
+        decoded, self._started = self._started or self._decode(requests), None
+        self._workers.start(len(requests))
+        if self._device.type == "cuda":
+            decoded = gpu_decoder.handed_over(decoded, self._device)
+        with closing(decoded):
             for (samples, _), miss in zip(draws, misses, strict=True):
                 if not miss.any():
                     yield cache.get(samples)
@@ -99,10 +114,12 @@ class ImageLoader:
                     yield merge(cache.get(samples).select(~miss), fresh, miss)
 
     def _decode(self, requests: list[np.ndarray]) -> Generator[gpu_decoder.Decoded, None, None]:
-        batches, how = self._workers.read(requests), (self._reader, self._decoder, self._device)
+        decoder = self._decoder()
+        batches = self._workers.read(requests, leave_jpegs=decoder is not None)
         if self._device.type == "cuda":
-            return gpu_decoder.finish_ahead(batches, *how)
-        return (gpu_decoder.finish(batch, *how) for batch in batches)
+            yield from gpu_decoder.finish_ahead(batches, self._reader, decoder, self._device)
+        else:
+            yield from (gpu_decoder.finish(b, self._reader, decoder, self._device) for b in batches)
 
     def _render(self, pack: Pack, key: int, places: np.ndarray) -> Tensor:
         height, width = pack.table[:, HEIGHT], pack.table[:, WIDTH]

@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import Generator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
@@ -40,19 +41,29 @@ class Workers:
         # With a priority, this also runs at exit, before multiprocessing waits for its children.
         Finalize(self, _stop, (self._running,), exitpriority=0)
 
-    def read(self, requests: list[np.ndarray]) -> Generator[RawBatch, None, None]:
-        """The batches of `requests`. Asking again gives up what is left of these."""
-        self._passes += 1
-        count = min(self._count, len(requests))
-        if not count:
+    def start(self, batches: int) -> int:
+        """Have a worker for each of so many batches, as far as they go. Returns their number."""
+        count = min(self._count, batches)
+        if count:
+            Image.init()  # Once, and not in every worker.
+        else:
             self.stop()
-            return (self._reader[samples] for samples in requests)
+        while len(self._running) < count:
+            self._running.append(_Worker(self._reader))
+        return count
+
+    def read(
+        self, requests: list[np.ndarray], leave_jpegs: bool
+    ) -> Generator[RawBatch, None, None]:
+        """The batches of `requests`, after `start`. Asking again gives up what is left of these."""
+        self._passes += 1
+        count = min(len(self._running), len(requests))
+        if not count:
+            reader = replace(self._reader, leave_jpegs=leave_jpegs)
+            return (reader[samples] for samples in requests)
         thread = lane("zoo-reader")
-        Image.init()  # Once, and not in every worker.
-        for index, samples in enumerate(requests[:count]):
-            if index == len(self._running):
-                self._running.append(_Worker(self._reader))
-            thread.submit(partial(self._running[index].ask, samples))
+        for worker, samples in zip(self._running, requests, strict=False):
+            thread.submit(partial(worker.ask, samples, leave_jpegs))
         workers, this_pass = self._running[:count], self._passes
 
         def exchange(index: int) -> RawBatch:
@@ -64,7 +75,7 @@ class Workers:
             finally:
                 # After an error too, or the exchanges queued behind this one would wait for good.
                 if index + count < len(requests):
-                    worker.ask(requests[index + count])
+                    worker.ask(requests[index + count], leave_jpegs)
 
         return thread.ahead(partial(exchange, index) for index in range(len(requests)))
 
@@ -89,11 +100,11 @@ class _Worker:
         if self._file:
             self._file.close()
 
-    def ask(self, samples: np.ndarray) -> None:
+    def ask(self, samples: np.ndarray, leave_jpegs: bool) -> None:
         with suppress(EOFError, OSError):  # `answer` reports a worker that is gone.
             if self._asked:
                 self._pipe.recv_bytes()
-            self._pipe.send(samples)
+            self._pipe.send((samples, leave_jpegs))
             self._asked = True
 
     def answer(self, device: torch.device) -> RawBatch:
@@ -148,7 +159,8 @@ def _serve(
     parents_end.close()
     with suppress(EOFError, ConnectionError):  # The parent has gone.
         while True:
-            pipe.send(_answer(reader, pipe.recv(), file))
+            samples, leave_jpegs = pipe.recv()
+            pipe.send(_answer(replace(reader, leave_jpegs=leave_jpegs), samples, file))
 
 
 def _answer(reader: Reader, samples: np.ndarray, file: BinaryIO | None) -> tuple | Exception:
