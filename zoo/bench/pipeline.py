@@ -177,6 +177,8 @@ def _evaluations(*arguments: Any) -> tuple[float, float]:
 def _as_command(mode: str, *arguments: Any) -> tuple[float, float]:
     """`_evaluations` in a new process, which is set up as that of `zoo eval` is."""
     os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
+    # It has inherited `spawn`, and the stock loader's workers would each import torch.
+    multiprocessing.set_start_method(None, force=True)
     gc.freeze()
     with kernels(mode):
         return _evaluations(*arguments)

@@ -155,7 +155,9 @@ class ImageData(DigestedData):
         if device.type == "cuda" and not self._in_memory:
             if self.options.decoder != "cpu":
                 gpu_decoder.open_ahead(device)
-            loader.start(self._cache_budget(device, local_ranks) // _HEAD_START_PARTS)
+            # The key may be that of a run on a larger card.
+            most = resources.default_cache_bytes(device, local_ranks)
+            loader.start(min(self._cache_budget(device, local_ranks), most) // _HEAD_START_PARTS)
         return loader
 
     def predict_dataloader(self) -> ImageLoader:

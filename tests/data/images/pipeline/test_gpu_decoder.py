@@ -7,6 +7,7 @@ import os
 import struct
 import threading
 import time
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -242,6 +243,24 @@ def test_a_started_pass_gives_the_same_batches(root, kernel_device, spy, memory)
     started, plain = list(loader), list(loader)
     assert len(started) > 2 and spy.given
     torch.testing.assert_close(started, plain, rtol=0, atol=0)
+
+
+def test_a_cached_loader_takes_no_head_start(root):
+    data = make(root, workers=2, batch_size=1, cache_gb=1)
+    data.train_dataloader()
+    loader = data.val_dataloader()
+    next(iter(loader))
+    loader.start(1 << 30)
+    count = len(list(loader))
+    assert np.concatenate(loader.served).tolist() == list(range(count))
+
+
+def test_a_missing_decoder_keeps_nothing_of_those_who_asked(monkeypatch):
+    failed = Future()
+    failed.set_exception(Unavailable("no such hardware"))
+    monkeypatch.setattr(gpu_decoder, "_opening", lambda *_: failed)
+    assert gpu_decoder.choose("auto", torch.device("cuda:0"), 1, None) is None
+    assert failed.exception().__traceback__ is None
 
 
 def test_threads_work_side_by_side_but_not_beside_a_capture():

@@ -120,7 +120,11 @@ def open_ahead(device: torch.device) -> None:
 
 
 def _open(device: torch.device, backend: Backend) -> Decoder:
-    return _opening(device, backend).result()
+    opening = _opening(device, backend)
+    # Raised again, the error that is kept would keep each caller's frames too.
+    if isinstance(error := opening.exception(), Unavailable):
+        raise Unavailable(str(error))
+    return opening.result()
 
 
 @cache

@@ -75,13 +75,17 @@ class ImageLoader:
                     yield images, upload(self._reader.split.labels[table[:, SAMPLE]], self._device)
 
     def start(self, memory: int) -> None:
-        """Begin an uncached evaluation's pass now, and decode ahead into that much GPU memory."""
+        """Begin an evaluation's pass now, unless it is cached, and decode into that much memory."""
         requests = [draw.samples for draw in self.sampler.draws()]
+
+        def decoded() -> Generator[gpu_decoder.Decoded, None, None]:
+            yield from self._decode(requests)
+
         # A fork is safer here than in a thread, which can't know what locks the caller holds.
-        if self._workers.start(len(requests)):
+        if not self.cache_bytes and self._workers.start(len(requests)):
             # A batch's block of memory is up to twice its size.
             batches = memory // (2 * self._reader.estimate_bytes(len(requests[0])))
-            self._started = eagerly(self._decode(requests), max(min(batches, len(requests)), 1))
+            self._started = eagerly(decoded(), max(min(batches, len(requests)), 1))
 
     def close(self) -> None:
         """End the workers and free the cache. Both come back if the loader is used again."""
@@ -94,8 +98,8 @@ class ImageLoader:
         cache = self._cache
         misses = [~cache.holds[draw.samples] for draw in draws]
         requests = [d.samples[miss] for d, miss in zip(draws, misses, strict=True) if miss.any()]
-        decoded, self._started = self._started or self._decode(requests), None
         self._workers.start(len(requests))
+        decoded, self._started = self._started or self._decode(requests), None
         if self._device.type == "cuda":
             decoded = gpu_decoder.handed_over(decoded, self._device)
         with closing(decoded):
@@ -117,9 +121,8 @@ class ImageLoader:
         decoder = self._decoder()
         batches = self._workers.read(requests, leave_jpegs=decoder is not None)
         if self._device.type == "cuda":
-            yield from gpu_decoder.finish_ahead(batches, self._reader, decoder, self._device)
-        else:
-            yield from (gpu_decoder.finish(b, self._reader, decoder, self._device) for b in batches)
+            return gpu_decoder.finish_ahead(batches, self._reader, decoder, self._device)
+        return (gpu_decoder.finish(batch, self._reader, decoder, self._device) for batch in batches)
 
     def _render(self, pack: Pack, key: int, places: np.ndarray) -> Tensor:
         height, width = pack.table[:, HEIGHT], pack.table[:, WIDTH]
