@@ -141,7 +141,8 @@ template <typename T>
 void spatial_backward(const SpatialBackwardParams& p, const Context& context) {
   if constexpr (sizeof(T) == 2) {
     const dim3 grid(ceil_div(p.x.channels, kDepth), ceil_div(p.dy.channels, kDepth), p.slabs);
-    const int bytes = kPatternBytes + (kDyRing + kXRing + kRepeated) * kPixelBytes;
+    // More than `kRepeated`, since memcheck takes an operand's three sets for separate memory.
+    const int bytes = kPatternBytes + (kDyRing + kXRing + 3 * kTerms) * kPixelBytes;
     launch_with_memory(spatial_backward_kernel<T>, grid, kBlock, bytes, context, p);
   }
 }
