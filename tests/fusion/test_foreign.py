@@ -67,7 +67,9 @@ def test_torchvision(name, kernel_device):
 
 @on_the_gpu
 @pytest.mark.parametrize("name", TIMM)
-def test_timm(name, kernel_device):
+def test_timm(name, kernel_device, monkeypatch):
+    # The plain RepVGG would meet the fault that `guard_cpu_gradients` describes.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", name != "repvgg_a0")
     model = timm.create_model(name, num_classes=10).to(kernel_device)
     check(model, (4, 3, 64, 64), kernel_device)
 

@@ -18,6 +18,7 @@ from zoo.fusion.state import twins
 from zoo.layers import freeze_bn
 from zoo.models import list_models
 from zoo.ops import kernels
+from zoo.tasks.layout import guard_cpu_gradients
 from zoo.training.precision import autocast
 
 _IMAGE_CLASSES, _VOCABULARY = 1000, 10_000
@@ -37,6 +38,7 @@ class Subject(ABC):
             self.ours, self.peer = self._build()
         for model in (self.ours, self.peer):
             model.to(device, memory_format=torch.channels_last).train(workload.training)  # type: ignore[call-overload]
+            guard_cpu_gradients(model)
 
     def fresh_model(self, side: str) -> nn.Module:
         return copy.deepcopy(self.ours if side == "ours" else self.peer)

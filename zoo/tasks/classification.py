@@ -15,7 +15,7 @@ from zoo.models.base import ImageModel
 from zoo.reports.confusion import draw_confusion
 from zoo.reports.gallery import SHOWN, Gallery, draw_batch
 from zoo.reports.scores import balanced_accuracy, class_counts, macro_f1
-from zoo.tasks.layout import fastest_layout
+from zoo.tasks.layout import fastest_layout, guard_cpu_gradients
 from zoo.training.recipe import Recipe
 from zoo.training.settings import Objective
 from zoo.training.task import Batch, Task
@@ -64,6 +64,7 @@ class ClassificationTask(Task):
         self._first_batch: list[Tensor] = []
 
     def begin(self) -> None:
+        guard_cpu_gradients(self.model)
         if self._criterion is None:
             return
         # Not as many rows as classes, or indices would broadcast against the logits.

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from zoo.models.base import ImageModel
 from zoo.ops import kernels
 
+# The float32 values in a CPU's widest vector.
+_LANES = 16
+
 
 def fastest_layout(model: nn.Module, size: int) -> nn.Module:
     """Put `model` in channels_last, unless it flattens with `view`, which that layout cannot do.
@@ -16,9 +19,26 @@ def fastest_layout(model: nn.Module, size: int) -> nn.Module:
     """
     model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if not isinstance(model, ImageModel) and _views_a_map(model, size):
-        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-        model.register_forward_pre_hook(_contiguous)
+        _keep_contiguous(model)
     return model
+
+
+def guard_cpu_gradients(model: nn.Module) -> None:
+    """On a CPU, take strided 1×1 convolutions of few channels, as RepVGG has, out of channels_last.
+
+    In that layout oneDNN overruns its workspace for their weight's gradient, and then crashes,
+    hangs or gives a wrong one: https://github.com/uxlfoundation/oneDNN/issues/6035.
+    """
+    for layer in model.modules():
+        if not (isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1)):
+            continue
+        if max(layer.stride) > 1 and layer.in_channels < _LANES and layer.weight.is_cpu:
+            _keep_contiguous(layer)
+
+
+def _keep_contiguous(module: nn.Module) -> None:
+    module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    module.register_forward_pre_hook(_contiguous)
 
 
 def _views_a_map(model: nn.Module, size: int) -> bool:
