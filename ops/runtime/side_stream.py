@@ -80,7 +80,7 @@ def run(
     side = _sides[main]
     scratch_room = max(_SCRATCH_INPUTS * input_bytes, _SCRATCH_BYTES) - scratch_bytes
     if _bytes(side.held) > room or (scratch_bytes and side.scratch_bytes > max(scratch_room, 0)):
-        join()
+        _join()
     if room < 0:
         work()
         return
@@ -97,11 +97,10 @@ def joined() -> Iterator[None]:
     try:
         yield
     finally:
-        join()
+        _join()
 
 
-def join() -> None:
-    """Wait for the second stream's work, and let go of its tensors."""
+def _join() -> None:
     main = torch.cuda.current_stream()
     if (side := _sides.get(main)) and side.held:
         # What is held may be left from a failed capture, and the stream not be in this one yet.
@@ -123,5 +122,5 @@ class _Await(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
-        join()
+        _join()
         return gradients
