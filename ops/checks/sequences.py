@@ -1,5 +1,6 @@
 """Small calls of the ops behind the QRNN."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from zoo.ops.checks.harness import Case
-from zoo.ops.sequence.embed_tokens import embed_tokens
+from zoo.ops.sequence.embed_tokens import embed_tied, embed_tokens
 from zoo.ops.sequence.forget_mult import forget_mult
 from zoo.ops.sequence.pad_weight import pad_weight
 from zoo.ops.sequence.padded_linear import padded_linear
@@ -111,6 +112,14 @@ def embed_tokens_case(words: int, width: int, steps: int, batch: int) -> Case:
     )
 
 
+def embed_tied_case() -> Case:
+    def call(weight: Tensor, tokens: Tensor, seed: Tensor) -> tuple[Tensor, Tensor]:
+        out, shared = embed_tied(weight, tokens, 0.2, 0.3, seed)
+        return out, 2 * shared
+
+    return replace(embed_tokens_case(9, 21, 4, 3), name="embed_tokens tied", function=call)
+
+
 def penalised_dropout_case(shape: tuple[int, int, int]) -> Case:
     # Weights this large make the penalties' gradients as large as the output's.
     weight = torch.Size(shape).numel() / 4
@@ -133,6 +142,7 @@ CASES = [
     pad_weight_case((1, 3, 7), 3, 8, dropout=0.0),
     padded_linear_case(),
     embed_tokens_case(9, 530, 4, 3),
+    embed_tied_case(),
     penalised_dropout_case((9, 3, 13)),
     penalised_dropout_case((1, 2, 5)),
     token_loss_case(3, 2104, 2101),

@@ -13,7 +13,7 @@ struct EmbedTokens {
   const int64_t* seed;
   const float* weight;
   void* out;
-  // Backward only. The weight's gradient arrives as zeros.
+  // Backward only. The weight's gradient is added to.
   const void* grad;
   float* grad_weight;
   int64_t word_threshold;
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kThreads) backward_kernel(const EmbedTokens p)
     float sum = 0.f;
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) sum += warp_sums[w][column];
-    p.grad_weight[word * p.width + chunk + column] = sum * scale;
+    p.grad_weight[word * p.width + chunk + column] += sum * scale;
   }
 }
 

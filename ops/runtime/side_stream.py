@@ -80,7 +80,7 @@ def run(
     side = _sides[main]
     scratch_room = max(_SCRATCH_INPUTS * input_bytes, _SCRATCH_BYTES) - scratch_bytes
     if _bytes(side.held) > room or (scratch_bytes and side.scratch_bytes > max(scratch_room, 0)):
-        _join()
+        join()
     if room < 0:
         work()
         return
@@ -97,10 +97,11 @@ def joined() -> Iterator[None]:
     try:
         yield
     finally:
-        _join()
+        join()
 
 
-def _join() -> None:
+def join() -> None:
+    """Wait for the second stream's work, and let go of its tensors."""
     main = torch.cuda.current_stream()
     if (side := _sides.get(main)) and side.held:
         # What is held may be left from a failed capture, and the stream not be in this one yet.
@@ -122,5 +123,5 @@ class _Await(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
-        _join()
+        join()
         return gradients

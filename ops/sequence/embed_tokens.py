@@ -29,6 +29,27 @@ def embed_tokens(
     `dropout` drops columns with one mask for all the steps of a sequence. The rest is rescaled.
     A token that is no row gives NaN on the kernel path, and an error in the reference.
     """
+    return _embed(weight, tokens, (word_dropout, dropout), seed, shares=False)[0]
+
+
+def embed_tied(
+    weight: Tensor,
+    tokens: Tensor,
+    word_dropout: float = 0.0,
+    dropout: float = 0.0,
+    seed: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`embed_tokens`, and `weight` again for a decoder that shares it.
+
+    The embedding's gradient is added to the decoder's in place, so nothing else may hold that one.
+    """
+    shares = weight.dtype == torch.float32 and not torch.compiler.is_compiling()
+    return _embed(weight, tokens, (word_dropout, dropout), seed, shares)
+
+
+def _embed(
+    weight: Tensor, tokens: Tensor, rates: tuple[float, float], seed: Tensor | None, shares: bool
+) -> tuple[Tensor, Tensor]:
     fits = (tokens.dim(), tokens.dtype, tokens.device) == (2, torch.int64, weight.device)
     if weight.dim() != 2 or not fits or tokens.numel() >= 2**30:
         raise ValueError(
@@ -36,12 +57,13 @@ def embed_tokens(
             f" got {tuple(weight.shape)} and {tuple(tokens.shape)} {tokens.dtype} on "
             f"{tokens.device}."
         )
-    check_seed(seed, weight.device, word_dropout, dropout)
-    rates = (0.0, 0.0) if seed is None else (word_dropout, dropout)
+    check_seed(seed, weight.device, *rates)
+    rates = (0.0, 0.0) if seed is None else rates
     dtype = compute_dtype(weight)
-    if use_kernels(weight):
-        return _EmbedTokens.apply(weight.float(), tokens, seed, rates, dtype)
-    return _reference(weight, tokens, seed, *rates).to(dtype)
+    if not use_kernels(weight):
+        return _reference(weight, tokens, seed, *rates).to(dtype), weight
+    out, *shared = _EmbedTokens.apply(weight.float(), tokens, seed, rates, dtype, shares)
+    return out, shared[0] if shares else weight
 
 
 def _reference(
@@ -81,18 +103,19 @@ class _EmbedTokens(torch.autograd.Function):
         seed: Tensor | None,
         rates: tuple[float, float],
         dtype: torch.dtype,
-    ) -> Tensor:
+        shares: bool,
+    ) -> tuple[Tensor, ...]:
         out = weight.new_empty((*tokens.shape, weight.shape[1]), dtype=dtype)
         _forward(dtype, weight=weight, out=out, **_fields(weight, tokens, seed, *rates))
         ctx.save_for_backward(tokens, seed)
         ctx.shape, ctx.rates = weight.shape, rates
-        return out
+        return (out, weight) if shares else (out,)
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, *shared: Tensor) -> tuple[Tensor | None, ...]:
         tokens, seed = ctx.saved_tensors
-        grad_weight = grad.new_zeros(ctx.shape, dtype=torch.float32)
+        grad_weight = shared[0] if shared else grad.new_zeros(ctx.shape, dtype=torch.float32)
         fields = _fields(grad_weight, tokens, seed, *ctx.rates)
         _backward(grad.dtype, grad=grad, grad_weight=grad_weight, **fields)
-        return grad_weight, None, None, None, None
+        return grad_weight, None, None, None, None, None

@@ -1,4 +1,4 @@
-"""A linear layer on a padded copy of its weight, whose gradient takes the second stream."""
+"""A linear layer on a padded copy of its weight, whose gradient the second stream finishes."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from zoo.ops.conv.dense import wide_product
+from zoo.ops.image.layout import new_sums
+from zoo.ops.image.norm import add_slabs, moments_kernel
 from zoo.ops.runtime import side_stream
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import compute_dtype, use_kernels
@@ -25,7 +26,8 @@ def padded_linear(
 ) -> Tensor:
     """`F.linear`, with each of the weight's `groups` blocks padded to (rows, x.shape[-1]).
 
-    With a `seed`, a share `dropout` of the weights is dropped, as in `pad_weight`.
+    `rows` is a multiple of 8. With a `seed`, a share `dropout` of the weights is dropped, as in
+    `pad_weight`.
     """
     columns, dtype = x.shape[-1], compute_dtype(weight) if use_kernels(x) else weight.dtype
     mixed = weight.dtype == torch.float32 and dtype == compute_dtype(x) != torch.float32
@@ -55,16 +57,33 @@ class _PaddedLinear(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, padded), (groups, height, width) = ctx.saved_tensors, ctx.padding.shape
+        x, padded = ctx.saved_tensors
         dweight = dbias = None
         if any(ctx.needs_input_grad[3:]):
-            dweight = dy.new_empty((groups * height, width), dtype=torch.float32)
-            dbias = dweight.new_empty(groups * height)
+            dweight, dbias = _weight_gradients(dy, x, ctx.padding, ctx.join)
+        dx = dy @ padded if ctx.needs_input_grad[2] else None
+        return None, None, dx, dweight, dbias
 
-            def fill() -> None:
-                # `dy.sum(0)` takes a workspace several times the size of a wide `dy`.
-                sums = wide_product(dy.new_ones(1, len(dy)), dy)
-                ctx.padding.crop(dy.T @ x, dweight, sums, dbias)
 
-            side_stream.run(fill, [dy, x, dweight, dbias], ctx.join)
-        return None, None, dy @ padded if ctx.needs_input_grad[2] else None, dweight, dbias
+def _weight_gradients(
+    dy: Tensor, x: Tensor, padding: Padding, join: Node | None
+) -> tuple[Tensor, Tensor]:
+    """The product stays on this stream: on the second, cuBLAS would take 34 MB more."""
+    if join is not None:
+        # The last layer's work is done by now, and its memory serves this one.
+        side_stream.join()
+    groups, height, width = padding.shape
+    dweight = dy.new_empty((groups * height, width), dtype=torch.float32)
+    dbias = dweight.new_empty(groups * height)
+    # `dy.sum(0)` takes a workspace several times the size of a wide `dy`.
+    pixels = dy[:, :, None, None]
+    sums, totals = new_sums(pixels, dy.shape[1]), dweight.new_empty((2, dy.shape[1]))
+
+    def add_rows() -> None:
+        moments_kernel(dy.dtype, x=[pixels], sums=sums, rows=len(dy), slabs=len(sums))
+        add_slabs(sums, totals)
+
+    side_stream.run(add_rows, [dy, sums, totals], join)
+    tensors = (dy.T @ x, dweight, totals[0], dbias)
+    side_stream.run(lambda: padding.crop(*tensors), tensors, join)
+    return dweight, dbias

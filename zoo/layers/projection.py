@@ -20,11 +20,13 @@ def project(
     groups: int = 1,
     weight_dropout: float = 0.0,
     seed: Tensor | None = None,
+    weight: Tensor | None = None,
 ) -> Tensor:
     """Apply `linear`, whose outputs form `groups` equal blocks.
 
     On the kernel path every block of the result is padded with zeros to an aligned width, and
-    `x` may come with such padding already. The parameters keep their shapes.
+    `x` may come with such padding already. The parameters keep their shapes. A `weight` stands in
+    for the layer's own.
     """
     rows, columns = linear.out_features // groups, linear.in_features
     if use_kernels(x):
@@ -32,7 +34,8 @@ def project(
     if weight_dropout and seed is None:
         seed = draw_seed(x.device)
     x = fit_width(x, columns)
-    return padded_linear(x, linear.weight, linear.bias, groups, rows, weight_dropout, seed)
+    weight = linear.weight if weight is None else weight
+    return padded_linear(x, weight, linear.bias, groups, rows, weight_dropout, seed)
 
 
 def project_as_written(x: Tensor, linear: nn.Module, weight_dropout: float) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from zoo.errors import UserError
 from zoo.layers.projection import fit_width, project
 from zoo.layers.qrnn import QRNNLayer, check_rates
-from zoo.ops.sequence.embed_tokens import embed_tokens
+from zoo.ops.sequence.embed_tokens import embed_tied, embed_tokens
 from zoo.ops.sequence.hashed_mask import draw_seeds
 from zoo.ops.sequence.penalised_dropout import penalised_dropout
 from zoo.ops.sequence.scan import widen
@@ -138,7 +138,10 @@ class QRNNLanguageModel(nn.Module):
         count = 2 * len(layers) + 2
         seeds: Any = draw_seeds(tokens.device, count) if self.training else [None] * count
         rates = self.word_dropout, self.input_dropout
-        x = embed_tokens(self.encoder.weight, tokens, *rates, seeds[-2])
+        if (weight := self.decoder.weight) is self.encoder.weight:
+            x, weight = embed_tied(weight, tokens, *rates, seeds[-2])
+        else:
+            x = embed_tokens(self.encoder.weight, tokens, *rates, seeds[-2])
         given: Any = [None] * (len(layers) + 1) if state is None else state
         cells, pasts = [], []
         for depth, layer in enumerate(layers):
@@ -155,4 +158,4 @@ class QRNNLanguageModel(nn.Module):
             x, penalty = penalised_dropout(x, seeds[-1], self.output_dropout, *weights)
         else:
             penalty = cells[0].new_zeros(())
-        return project(x, self.decoder), penalty, cells + pasts
+        return project(x, self.decoder, weight=weight), penalty, cells + pasts

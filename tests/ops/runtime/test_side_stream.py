@@ -9,6 +9,7 @@ from zoo.fusion import no_replay
 from zoo.ops.conv import dense
 from zoo.ops.runtime import side_stream
 from zoo.ops.runtime.backend import cuda_math
+from zoo.ops.sequence.pad_weight import Padding
 
 pytestmark = pytest.mark.gpu
 
@@ -131,3 +132,43 @@ def test_graphed_callables_train():
     graphed = torch.cuda.make_graphed_callables(model, (x,))
     actual = torch.autograd.grad(graphed(x), parameters, dy)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def qrnn_gradients():
+    model = zoo.create_model("qrnn", num_classes=2000, embedding_size=64, hidden_size=200)
+    model, text = model.cuda().eval(), torch.randint(2000, (31, 8)).cuda()
+
+    def gradients():
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model.score(text[:-1], text[1:]).losses.mean()
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    return gradients, model.encoder.weight
+
+
+@pytest.mark.parametrize("backlog", [1 << 18, 1 << 30], ids=["short", "long"])
+def test_a_qrnns_gradients_are_the_eager_ones(backlog, stream, monkeypatch):
+    sent, crop = [], Padding.crop
+
+    def late(*args):
+        if torch.cuda.current_stream() != stream:
+            sent.append(True)
+            torch.cuda._sleep(2_000_000)
+        crop(*args)
+
+    monkeypatch.setattr(Padding, "crop", late)
+    monkeypatch.setattr(side_stream, "_BACKLOG_BYTES", backlog)
+    gradients, embedding = qrnn_gradients()
+    assert_replays(gradients, stream, embedding)
+    assert sent
+
+
+def test_a_captured_qrnn_takes_no_second_workspace(stream):
+    gradients, _ = qrnn_gradients()
+    torch._C._cuda_clearCublasWorkspaces()
+    gradients()
+    before = torch.cuda.memory_allocated()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        gradients()
+    assert torch.cuda.memory_allocated() - before < 1 << 20
