@@ -22,10 +22,14 @@ from zoo.ops.runtime.backend import cuda_math
 every_model = pytest.mark.parametrize("name", sorted(WITH_BN + WITHOUT_BN))
 
 
-@every_model
-def test_the_smallest_image_runs_and_a_smaller_one_is_refused(name):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [(name, {}) for name in sorted(WITH_BN + WITHOUT_BN)]
+    + [(name, {"stem": "small"}) for name in ("googlenet", "googlenet_v2")],
+)
+def test_the_smallest_image_runs_and_a_smaller_one_is_refused(name, options):
     with torch.device("meta"):
-        model = build_model(name, CLASSES).eval()
+        model = build_model(name, CLASSES, **options).eval()
         least = model.min_size
         assert model(torch.empty(2, 3, least, least)).shape == (2, CLASSES)
         for height, width in [(least - 1, 224), (224, least - 1)]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from zoo.layers.conv import ConvReLU
 from zoo.layers.inception import Inception
 from zoo.models.base import ImageModel
+from zoo.models.stem import Stem, StemName, choose_stem
 
 _EPS = 1e-3
 _conv = partial(ConvReLU, eps=_EPS)
@@ -47,8 +48,6 @@ class GoogLeNet(ImageModel):
     torchvision's pretrained weights expect.
     """
 
-    min_size = 15
-
     def __init__(
         self,
         num_classes: int = 1000,
@@ -56,11 +55,14 @@ class GoogLeNet(ImageModel):
         transform_input: bool = False,
         dropout: float = 0.2,
         dropout_aux: float = 0.7,
+        stem: StemName = "imagenet",
     ) -> None:
         super().__init__()
         self.aux_logits, self.transform_input = aux_logits, transform_input
-        self.conv1 = _conv(3, 64, 7, 2)
-        self.maxpool1 = nn.MaxPool2d(3, 2, ceil_mode=True)
+        self.min_size = 4 if stem == "small" else 15
+        size, stride, pool = choose_stem(stem, Stem(7, 2, nn.MaxPool2d(3, 2, ceil_mode=True)))
+        self.conv1 = _conv(3, 64, size, stride)
+        self.maxpool1 = pool
         self.conv2 = _conv(64, 64, 1)
         self.conv3 = _conv(64, 192, 3)
         self.maxpool2 = nn.MaxPool2d(3, 2, ceil_mode=True)

@@ -4,6 +4,7 @@ from torch import nn
 
 from zoo.layers.inception import Inception
 from zoo.models.inception_net import InceptionNet
+from zoo.models.stem import StemName
 
 
 def _block(
@@ -14,7 +15,7 @@ def _block(
 
 
 class GoogLeNetV1(InceptionNet):
-    def __init__(self, num_classes: int = 1000) -> None:
+    def __init__(self, num_classes: int = 1000, stem: StemName = "imagenet") -> None:
         body = {
             "inception3a": _block(192, 64, (96, 128), (16, 32), 32),
             "inception3b": _block(256, 128, (128, 192), (32, 96), 64),
@@ -28,4 +29,4 @@ class GoogLeNetV1(InceptionNet):
             "inception5a": _block(832, 256, (160, 320), (32, 128), 128),
             "inception5b": _block(832, 384, (192, 384), (48, 128), 128),
         }
-        super().__init__(body, num_classes, eps=None)
+        super().__init__(body, num_classes, eps=None, stem=stem)

@@ -5,6 +5,7 @@ from torch import nn
 from zoo.layers.conv import ConvReLU
 from zoo.layers.inception import Inception
 from zoo.models.inception_net import InceptionNet
+from zoo.models.stem import StemName
 
 _EPS = 1e-5
 
@@ -22,9 +23,7 @@ def _block(
 
 
 class GoogLeNetV2(InceptionNet):
-    min_size = 25
-
-    def __init__(self, num_classes: int = 1000) -> None:
+    def __init__(self, num_classes: int = 1000, stem: StemName = "imagenet") -> None:
         body = {
             "inception3a": _block(192, 64, (64, 64), (64, 96), nn.AvgPool2d, 32),
             "inception3b": _block(256, 64, (64, 96), (64, 96), nn.AvgPool2d, 64),
@@ -39,4 +38,5 @@ class GoogLeNetV2(InceptionNet):
             "inception5a": _block(1024, 352, (192, 320), (160, 224), nn.AvgPool2d, 128),
             "inception5b": _block(1024, 352, (192, 320), (192, 224), nn.MaxPool2d, 128),
         }
-        super().__init__(body, num_classes, _EPS)
+        super().__init__(body, num_classes, _EPS, stem)
+        self.min_size = 7 if stem == "small" else 25

@@ -4,13 +4,17 @@ from torch import Tensor, nn
 
 from zoo.layers.conv import ConvReLU
 from zoo.models.base import ImageModel
+from zoo.models.stem import Stem, StemName, choose_stem
 
 
 class InceptionNet(ImageModel):
-    def __init__(self, body: dict[str, nn.Module], num_classes: int, eps: float | None) -> None:
+    def __init__(
+        self, body: dict[str, nn.Module], num_classes: int, eps: float | None, stem: StemName
+    ) -> None:
         super().__init__()
-        self.conv1 = ConvReLU(3, 64, 7, 2, eps=eps)
-        self.maxpool1 = nn.MaxPool2d(3, 2, 1)
+        size, stride, pool = choose_stem(stem, Stem(7, 2, nn.MaxPool2d(3, 2, 1)))
+        self.conv1 = ConvReLU(3, 64, size, stride, eps=eps)
+        self.maxpool1 = pool
         self.conv2 = ConvReLU(64, 64, 1, eps=eps)
         self.conv3 = ConvReLU(64, 192, 3, eps=eps)
         self.maxpool2 = nn.MaxPool2d(3, 2, 1)

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from zoo.layers.conv import conv2d
 from zoo.models.base import ImageModel
+from zoo.models.stem import Stem, StemName, choose_stem
 
 
 def _downsample(inputs: int, outputs: int, stride: int) -> nn.Module:
@@ -49,7 +50,11 @@ class ResNet(ImageModel):
     stages = ("conv1", "bn1", "layer1", "layer2", "layer3", "layer4")
 
     def __init__(
-        self, block: type[BasicBlock | Bottleneck], depths: tuple[int, ...], num_classes: int = 1000
+        self,
+        block: type[BasicBlock | Bottleneck],
+        depths: tuple[int, ...],
+        num_classes: int = 1000,
+        stem: StemName = "imagenet",
     ) -> None:
         super().__init__()
 
@@ -58,8 +63,9 @@ class ResNet(ImageModel):
             return nn.Sequential(first, *(block(width * grown, width, 1) for _ in range(depth - 1)))
 
         grown = block.expansion
-        self.conv1, self.bn1 = conv2d(3, 64, 7, 2), nn.BatchNorm2d(64)
-        self.relu, self.maxpool = nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+        size, stride, pool = choose_stem(stem, Stem(7, 2, nn.MaxPool2d(3, 2, 1)))
+        self.conv1, self.bn1 = conv2d(3, 64, size, stride), nn.BatchNorm2d(64)
+        self.relu, self.maxpool = nn.ReLU(), pool
         self.layer1 = stage(64, 64, 1, depths[0])
         self.layer2 = stage(64 * grown, 128, 2, depths[1])
         self.layer3 = stage(128 * grown, 256, 2, depths[2])
@@ -75,17 +81,17 @@ class ResNet(ImageModel):
         return self.fc(self.avgpool(x).flatten(1))
 
 
-def resnet18(num_classes: int = 1000) -> ResNet:
-    return ResNet(BasicBlock, (2, 2, 2, 2), num_classes)
+def resnet18(num_classes: int = 1000, stem: StemName = "imagenet") -> ResNet:
+    return ResNet(BasicBlock, (2, 2, 2, 2), num_classes, stem)
 
 
-def resnet34(num_classes: int = 1000) -> ResNet:
-    return ResNet(BasicBlock, (3, 4, 6, 3), num_classes)
+def resnet34(num_classes: int = 1000, stem: StemName = "imagenet") -> ResNet:
+    return ResNet(BasicBlock, (3, 4, 6, 3), num_classes, stem)
 
 
-def resnet50(num_classes: int = 1000) -> ResNet:
-    return ResNet(Bottleneck, (3, 4, 6, 3), num_classes)
+def resnet50(num_classes: int = 1000, stem: StemName = "imagenet") -> ResNet:
+    return ResNet(Bottleneck, (3, 4, 6, 3), num_classes, stem)
 
 
-def resnet101(num_classes: int = 1000) -> ResNet:
-    return ResNet(Bottleneck, (3, 4, 23, 3), num_classes)
+def resnet101(num_classes: int = 1000, stem: StemName = "imagenet") -> ResNet:
+    return ResNet(Bottleneck, (3, 4, 23, 3), num_classes, stem)

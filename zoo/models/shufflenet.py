@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from zoo.errors import UserError
 from zoo.layers.conv import conv2d
 from zoo.models.base import ImageModel
+from zoo.models.stem import Stem, StemName, choose_stem
 
 # The first stage's width at 1.0×, by group count. It doubles in each later stage.
 STAGE_WIDTH = {1: 144, 2: 200, 3: 240, 4: 272, 8: 384}
@@ -45,7 +46,13 @@ class ShuffleNet(ImageModel):
 
     heads = ("classifier.0",)
 
-    def __init__(self, num_classes: int = 1000, groups: int = 3, width: float = 1.0) -> None:
+    def __init__(
+        self,
+        num_classes: int = 1000,
+        groups: int = 3,
+        width: float = 1.0,
+        stem: StemName = "imagenet",
+    ) -> None:
         super().__init__()
         if groups not in STAGE_WIDTH or width not in _WIDTHS:
             raise UserError(
@@ -59,8 +66,11 @@ class ShuffleNet(ImageModel):
                 f"{outputs / 4:g} channels. Use width 1 or 2, or 1, 3 or 8 groups."
             )
         inputs = {0.5: {3: 12, 8: 16}.get(groups, 24), 2.0: 48}.get(width, 24)
-        self.first_conv = nn.Sequential(conv2d(3, inputs, 3, 2), nn.BatchNorm2d(inputs), nn.ReLU())
-        self.maxpool = nn.MaxPool2d(3, 2, 1)
+        size, stride, pool = choose_stem(stem, Stem(3, 2, nn.MaxPool2d(3, 2, 1)))
+        self.first_conv = nn.Sequential(
+            conv2d(3, inputs, size, stride), nn.BatchNorm2d(inputs), nn.ReLU()
+        )
+        self.maxpool = pool
         self.features = nn.Sequential()
         for units in _UNITS:
             for _ in range(units):

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from zoo.errors import UserError
 from zoo.layers.conv import conv2d
 from zoo.models.base import ImageModel
+from zoo.models.stem import Stem, StemName, choose_stem
 
 # The widths of the three stages and of the last convolution.
 _WIDTHS = {
@@ -58,13 +59,16 @@ class ShuffleNetV2(ImageModel):
 
     stages = ("conv1", "stage2", "stage3", "stage4", "conv5")
 
-    def __init__(self, num_classes: int = 1000, width: float = 1.0) -> None:
+    def __init__(
+        self, num_classes: int = 1000, width: float = 1.0, stem: StemName = "imagenet"
+    ) -> None:
         super().__init__()
         if width not in _WIDTHS:
             raise UserError(f"shufflenet_v2 has the widths {tuple(_WIDTHS)}, not {width}.")
         second, third, fourth, last = _WIDTHS[width]
-        self.conv1 = nn.Sequential(*_conv_bn(3, 24, 3, 2), nn.ReLU())
-        self.maxpool = nn.MaxPool2d(3, 2, 1)
+        size, stride, pool = choose_stem(stem, Stem(3, 2, nn.MaxPool2d(3, 2, 1)))
+        self.conv1 = nn.Sequential(*_conv_bn(3, 24, size, stride), nn.ReLU())
+        self.maxpool = pool
         self.stage2 = _stage(24, second, 4)
         self.stage3 = _stage(second, third, 8)
         self.stage4 = _stage(third, fourth, 4)

@@ -11,6 +11,7 @@ from zoo.training.settings import Amount
 class Options:
     num_classes: Count
     dropout: Share
+    stem: Literal["imagenet", "small"]
     # GoogLeNet
     aux_logits: bool
     transform_input: bool
