@@ -16,9 +16,12 @@ from zoo.training.step import TrainStep
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SGD = Optim("sgd", lr=0.1, weight_decay=0.01)
 ADAMW = Optim("adamw", lr=0.01, weight_decay=0.1)
+MUON = Optim("muon", lr=0.003, weight_decay=0.1)
 RECIPES = {
     "sgd": Recipe(SGD),
     "adamw": Recipe(ADAMW),
+    "muon": Recipe(MUON),
+    "fp16-muon": Recipe(MUON, dtype=torch.float16, accumulate=2, clip=0.5),
     "clipped": Recipe(Optim("sgd", lr=1.0, momentum=0), clip=0.05),
     "accumulated": Recipe(SGD, accumulate=2, clip=0.5),
     "bf16": Recipe(ADAMW, dtype=torch.bfloat16),
@@ -128,7 +131,7 @@ def test_graphed_equals_ungraphed(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["adamw", "fp16-accumulated"])
+@pytest.mark.parametrize("name", ["adamw", "muon", "fp16-accumulated"])
 def test_a_replayed_step_never_waits_for_the_gpu(name):
     batch = batches("cuda")[0]
     step, optimizer = make_step(network("cuda"), RECIPES[name])

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from zoo.errors import UserError
 from zoo.ops.sgd import SGD
+from zoo.training.muon import Muon
 from zoo.training.settings import Optim
 
 _MILESTONES, _GAMMA = (1 / 3, 2 / 3), 0.1
@@ -44,8 +45,11 @@ def build_optimizer(
         optimizer = kind(groups, momentum=momentum, nesterov=nesterov, fused=fused)
     else:
         first, second = map(float, optim.betas or (momentum, 0.999))
-        optimizer = torch.optim.AdamW(groups, betas=(first, second), fused=fused)
-    if fused:
+        if optim.name == "muon":
+            optimizer = Muon(groups, betas=(first, second))
+        else:
+            optimizer = torch.optim.AdamW(groups, betas=(first, second), fused=fused)
+    if fused and optim.name != "muon":
         for parameter in parameters:
             optimizer.state[parameter] = _initial_state(parameter, optim)
     return optimizer

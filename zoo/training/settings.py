@@ -22,7 +22,7 @@ class Optim(Checked):
 
     prefix = "optim."
 
-    name: Literal["sgd", "adamw"] = "sgd"
+    name: Literal["sgd", "adamw", "muon"] = "sgd"
     lr: Amount = 0.1
     momentum: Fraction = 0.9
     nesterov: bool = False
@@ -37,8 +37,8 @@ class Optim(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.betas is not None and (self.name != "adamw" or len(self.betas) != 2):
-            raise UserError("optim.betas takes two numbers, and needs optim.name=adamw.")
+        if self.betas is not None and (self.name == "sgd" or len(self.betas) != 2):
+            raise UserError("optim.betas takes two numbers, and needs optim.name=adamw or muon.")
         for key in ("milestones", "gamma"):
             if getattr(self, key) is not None and self.schedule != "step":
                 raise UserError(f"optim.{key} needs optim.schedule=step.")
