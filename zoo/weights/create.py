@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from zoo.errors import UserError
+from zoo.models import list_models
 from zoo.weights import imagenet, networks
 from zoo.weights.classes import Classes, read_classes
 from zoo.weights.fitting import load_strictly
@@ -122,6 +123,8 @@ def assemble(
     # Auxiliary heads are a choice of the training recipe, which the weights do not make.
     implied = {k: v for k, v in weights.options.items() if k != "aux_logits"} if weights else {}
     options = {"num_classes": imagenet.CLASS_COUNT, **implied, **given}
+    if name in list_models() and options.get("stem") == "imagenet":
+        del options["stem"]  # It is the only stem that timm's and torchvision's networks know.
     model = networks.build(name, frozen_bn, **options)
     if weights is not None and not _load(model, weights, options, classes) and classes is None:
         classes = weights.classes
