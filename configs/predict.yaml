@@ -20,18 +20,21 @@ preprocessing: # null takes the weights' own
 input: null # a file, a folder or a glob
 out: null # a folder for predictions.csv, or a .csv file
 top_k: 5
+probabilities: false # a column for each class or tag
+threshold: null # for tags or two classes: a number, or tuned; by default tuned for tags
+tta: none # flip: average each picture with its mirror image
 embeddings: false # also write embeddings.npy
 
 precision: auto
 kernels: ${oc.env:ZOO_KERNELS,auto}
-data:
-  batch_size: 64
+data: # null takes the default of data/images.yaml
+  batch_size: null
   workers: null
-  decoder: auto
+  decoder: null
   fit: null # these three override the weights' preprocessing
   bit_depth: null
   alpha: null
-  strict: false
-  max_skipped: 0.05
+  strict: null
+  max_skipped: null
 trainer:
   accelerator: auto

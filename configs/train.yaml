@@ -5,6 +5,7 @@ defaults:
   - data: images
   - model: null
   - recipe: auto
+  - for_task: null  # the defaults in which a task differs, which the command picks
   - saved: null  # the config of a run that is resumed or repeated
   - optim: null
   - loss: null
@@ -40,7 +41,7 @@ seed: 0
 out: null               # by default runs/<model>-<date>-<time>
 resume: null
 checkpoint_minutes: 10  # last.ckpt is written this often, and after each validation
-monitor: null           # picks best.ckpt; by default val/top1, or val/perplexity for text
+monitor: null           # picks best.ckpt; by default the task's main metric
 early_stopping: null    # stop after this many validations with no new best
 
 logger: {}              # csv, wandb, mlflow or a _target_, beside TensorBoard

@@ -8,11 +8,26 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, is_dataclass, make_dataclass
 from functools import cache
+from importlib.resources import files
 from os import PathLike
 from types import NoneType, UnionType
-from typing import Annotated, Any, ClassVar, Literal, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
+
+import yaml
 
 from zoo.errors import UserError, unknown_name
+
+T = TypeVar("T", bound=type)
 
 
 @dataclass(frozen=True)
@@ -53,6 +68,27 @@ class Checked:
     def __post_init__(self) -> None:
         for name, kind in field_types(type(self)).items():
             check(self.prefix + name, getattr(self, name), kind)
+
+
+#: Stands for a field's default in a class that is `configured`.
+CONFIGURED: Any = object()
+
+
+def our_config(name: str) -> dict[str, Any]:
+    """A file of `configs/`, as it stands."""
+    return yaml.safe_load(files("zoo.configs").joinpath(f"{name}.yaml").read_bytes())
+
+
+def configured(file: str, section: str | None = None) -> Callable[[T], T]:
+    """Under `@dataclass`: take the defaults that are `CONFIGURED` from a file of `configs/`."""
+
+    def fill(cls: T) -> T:
+        defaults = our_config(file)[section] if section else our_config(file)
+        for name in [name for name, value in vars(cls).items() if value is CONFIGURED]:
+            setattr(cls, name, defaults[name])
+        return cls
+
+    return fill
 
 
 _hints: Callable[..., dict[str, Any]] = cache(get_type_hints)

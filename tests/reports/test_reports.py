@@ -7,8 +7,9 @@ import torch.nn.functional as F
 
 from zoo.reports import names
 from zoo.reports.confusion import draw_confusion
-from zoo.reports.gallery import SHOWN, Gallery, draw_batch
+from zoo.reports.gallery import SHOWN, Gallery, draw_pictures
 from zoo.reports.scores import balanced_accuracy, class_counts, macro_f1
+from zoo.tasks.targets.classes import Classes
 from zoo.weights.preprocessing import Preprocessing
 
 
@@ -21,24 +22,23 @@ def test_scores_weigh_classes_alike():
     assert balanced_accuracy(counts) == pytest.approx((3 / 4 + 1 / 2) / 2)
 
 
-@pytest.mark.parametrize("count", [0, 9, 100])
+@pytest.mark.parametrize("count", [9, 100])
 def test_the_gallery_keeps_the_mistakes_of_the_highest_loss(count):
     labels, logits = torch.randint(3, (count,)), torch.randn(count, 3)
     images = torch.arange(count).float().view(-1, 1, 1, 1).expand(-1, 3, 2, 2)
-    gallery = Gallery()
+    gallery, targets = Gallery(), Classes("abc")
     for start in range(0, count, 7):
-        gallery.add(*(part[start : start + 7] for part in (images, labels, logits)))
+        part = slice(start, start + 7)
+        gallery.add(targets.badness(targets.rows(logits[part], labels[part])), images[part])
     order = F.cross_entropy(logits, labels, reduction="none").argsort(descending=True)
     expected = order[(logits.argmax(1) != labels)[order]][:SHOWN].tolist()
-    assert not count or gallery.mistakes()[0][:, 0, 0, 0].tolist() == expected
-    titles = [axes.get_title() for axes in gallery.draw("abc", Preprocessing()).axes]
-    assert [title[:8] for title in titles] == [f"label: {'abc'[labels[i]]}" for i in expected]
+    assert gallery.worst()[1][:, 0, 0, 0].tolist() == expected
 
 
 def test_a_batch_is_drawn_in_its_own_colours():
     view = Preprocessing(mean=(0.5,) * 3, std=(0.25,) * 3, bgr=True)
     red = torch.tensor([-2.0, -2, 2]).view(1, 3, 1, 1)
-    (axes,) = draw_batch(red.bfloat16(), torch.tensor([1]), ["a", "$x^$"], view).axes
+    (axes,) = draw_pictures(red.bfloat16(), [["$x^$"]], view).axes
     assert axes.images[0].get_array().tolist() == [[[1, 0, 0]]] and axes.get_title() == "$x^$"
 
 

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from zoo.tasks.classification import ClassificationTask, Objective
+from zoo.training.distributed import Ranks
 from zoo.training.recipe import Recipe
 from zoo.weights.preprocessing import Preprocessing
 
@@ -57,10 +58,14 @@ def test_mixed_targets_match_the_mixed_pixels(mixer):
 
 def test_scores_and_pictures():
     task = make_task(torch.arange(6.0).flip(0).repeat(3, 1))
-    task.sums = task.score(torch.randn(3, 3, 8, 8), torch.tensor([0, 4, 5]))
+    task.ranks = Ranks()
+    task.start_evaluation()
+    task.validation_step((torch.randn(3, 3, 8, 8), torch.tensor([0, 4, 5])), 0)
+    task._finish_evaluation("val")
     expected = {"top1": 1 / 3, "top5": 2 / 3, "f1": 0.5 / 3, "balanced_accuracy": 1 / 3}
-    assert task.summarise(task.sums) == pytest.approx(expected)
-    assert task.sums["confusion"].nonzero().tolist() == [[0, 0], [4, 0], [5, 0]]
+    assert {name: task.metrics[f"val/{name}"] for name in expected} == pytest.approx(expected)
+    shares = task.pictures()["val/confusion"].axes[0].images[0].get_array()
+    assert shares.tolist() == [[1, 0, 0]] * 3
     gallery = task.pictures()["val/predictions"]
     gallery.draw_without_rendering()  # Class names are text, and not broken TeX.
     assert len(gallery.axes) == 2

@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from zoo.cli import main
 from zoo.ops.runtime.backend import cuda_math
-from zoo.tasks.classification import ClassificationTask
+from zoo.tasks.images import ImageTask
 from zoo.training.task import Task
 from zoo.weights.checkpoint import read_checkpoint
 
@@ -55,7 +55,7 @@ def train(*args):
     TF32 is off: so small a batch amplifies its rounding to several percent.
     """
     autotune = torch.backends.cudnn.benchmark
-    with patch.object(ClassificationTask, "pictures", Task.pictures), cuda_math(False, autotune):
+    with patch.object(ImageTask, "pictures", Task.pictures), cuda_math(False, autotune):
         return main(["train", *args])
 
 

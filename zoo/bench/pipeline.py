@@ -190,10 +190,9 @@ def _evaluate(model: str, folder: Path, batch_size: int, size: int, device: torc
     start = time.perf_counter()
     data = ImageData(root=folder, whole=True, batch_size=batch_size, image_size=size)
     dtype, options = pick_dtype("auto", device), {"accelerator": device.type}
-    result = evaluate_pictures(
-        network, data, data.classes, data.preprocessing, "val", dtype, options
-    )
-    return len(result.pictures) / (time.perf_counter() - start)
+    task = ClassificationTask(network, Recipe(dtype=dtype), data.classes, data.preprocessing)
+    result = evaluate_pictures(task, data, "val", options)
+    return result.metrics["val/count"] / (time.perf_counter() - start)
 
 
 def _train(model: str, data: ImageData, device: torch.device, steps: int, clock: _Clock) -> None:

@@ -7,7 +7,6 @@ from copy import deepcopy
 from dataclasses import dataclass
 from difflib import get_close_matches
 from importlib import import_module
-from importlib.resources import files
 from pathlib import Path
 from types import NoneType
 from typing import Any, cast
@@ -31,7 +30,7 @@ from zoo.cli.keys import group_options
 from zoo.cli.keys.model import Options
 from zoo.cli.overrides import for_hydra, key_of, parse, type_of
 from zoo.errors import UserError, unknown_name
-from zoo.schema import alternatives, check, field_types
+from zoo.schema import alternatives, check, field_types, our_config
 from zoo.weights.names import architecture, maker
 
 Config = dict[str, Any]
@@ -175,11 +174,6 @@ def read_yaml(file: Path) -> Config:
     if not isinstance(content, dict):
         raise UserError(f"{file} must hold keys and their values.")
     return cast(Config, content)
-
-
-def our_config(name: str) -> Config:
-    """A file of `configs/`, as it stands."""
-    return yaml.safe_load(files("zoo.configs").joinpath(f"{name}.yaml").read_bytes())
 
 
 def checked(request: Request, composed: DictConfig) -> Config:

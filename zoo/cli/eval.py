@@ -15,10 +15,7 @@ import json
 import logging
 import math
 import os
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,25 +25,25 @@ from torch import nn
 
 from zoo.cli.config import Config
 from zoo.cli.targets import own_data
+from zoo.cli.tasks import TASKS, targets_of
 from zoo.cli.trained import load_trained, run_folder
 from zoo.data.images import ImageData
 from zoo.data.images.options import SOURCE_KEYS
+from zoo.data.text.corpus import read_corpus, recover_vocabulary
+from zoo.data.text.streams import EvaluationStream
 from zoo.errors import UserError
 from zoo.ops.runtime.backend import describe_kernels, kernels
-from zoo.reports.evaluation import (
-    summarise,
-    write_class_results,
-    write_figure,
-    write_picture_results,
-)
-from zoo.tasks import language
-from zoo.tasks.evaluation import GPU_BATCH_SIZE, Evaluation, evaluate_pictures
+from zoo.reports.evaluation import summarise
+from zoo.tasks.evaluation import GPU_BATCH_SIZE, Evaluation, Loaded, evaluate, evaluate_pictures
+from zoo.tasks.images import ImageTask
+from zoo.tasks.language import LanguageTask
+from zoo.tasks.supervised import SupervisedTask
 from zoo.training.folder import checkpoint_file, create, new_folder, write_metrics
 from zoo.training.lightning.trainer import build_trainer
 from zoo.training.precision import pick_dtype, precision_name
+from zoo.training.recipe import Recipe
 from zoo.weights.names import file_stem
 from zoo.weights.networks import check_fit
-from zoo.weights.preprocessing import Preprocessing
 from zoo.weights.record import Weights
 
 log = logging.getLogger(__name__)
@@ -56,20 +53,12 @@ _VIEW_KEYS = ("image_size", "fit", "bit_depth", "alpha")
 
 
 @dataclass(frozen=True)
-class _Data:
+class Source:
     """The `data.*` keys to use. `own` means that they name the data of the training run."""
 
     keys: Config
     own: bool
     whole: bool
-
-
-@dataclass(frozen=True)
-class _Result:
-    metrics: dict[str, float]
-    unit: str
-    seconds: float
-    write_files: Callable[[Path], None] | None = None
 
 
 def run(config: Config) -> None:
@@ -87,14 +76,16 @@ def run(config: Config) -> None:
     with kernels(config["kernels"]):
         log.info("Model: %s from %s", weights.model, weights.source)
         log.info("Device: %s, %s. %s", device.type, precision_name(dtype), describe_kernels(device))
-        if weights.preprocessing:
-            result = _score_pictures(model, weights, data, config, dtype, trainer)
-        elif first:  # A text is one stream, which ranks cannot share.
-            result = _score_text(model, weights, data, split, dtype, device)
-    if first:
-        _report(result, weights, split, config["out"])
-        if split == "test" and data.own and (folder := run_folder(weights)):
-            _add_to_run(folder, result.metrics)
+        result = TASKS[weights.task].code("evaluate")(model, weights, data, config, dtype, trainer)
+    if not first:
+        return
+    # The thresholds were chosen on the validation split, so their score there would flatter.
+    if isinstance(task := result.task, SupervisedTask) and (split != "val" or data.whole):
+        tuned = task.targets.tuned_metrics(task.rows)
+        result.metrics.update({f"{split}/{name}": value for name, value in tuned.items()})
+    _report(result, weights, split, config["out"])
+    if split == "test" and data.own and (folder := run_folder(weights)):
+        _add_to_run(folder, result.metrics)
 
 
 def _check_out(folder: Path) -> None:
@@ -107,7 +98,7 @@ def _check_out(folder: Path) -> None:
         raise UserError(f"out={folder} is a file. Name a folder.")
 
 
-def _choose_data(config: Config, weights: Weights) -> _Data:
+def _choose_data(config: Config, weights: Weights) -> Source:
     """Lay the keys that the user gave over those of the training run."""
     trained_on = weights.config.get("data", {})
     given = {key: value for key, value in config["data"].items() if value is not None}
@@ -123,7 +114,7 @@ def _choose_data(config: Config, weights: Weights) -> _Data:
     whole = bool(moved) if config["whole"] is None else config["whole"]
     changed = config["classes"] or any(v is not None for v in config["preprocessing"].values())
     same = all(_same(given, trained_on, key) for key in (*SOURCE_KEYS, *_VIEW_KEYS))
-    return _Data(kept | given, same and not (whole or changed), whole)
+    return Source(kept | given, same and not (whole or changed), whole)
 
 
 def _same(given: Config, trained_on: Config, key: str) -> bool:
@@ -134,36 +125,34 @@ def _same(given: Config, trained_on: Config, key: str) -> bool:
     return given[key] == trained_on.get(key)
 
 
-def _score_pictures(
+def score_pictures(
     model: nn.Module,
     weights: Weights,
-    source: _Data,
+    source: Source,
     config: Config,
     dtype: torch.dtype,
     trainer: Trainer,
-) -> _Result:
+) -> Evaluation:
     assert weights.preprocessing
+    trained_size = weights.preprocessing.size
     split, outputs = config["split"], weights.options["num_classes"]
     if "_target_" in source.keys:
         data, preprocessing = _users_data(source.keys, config, trainer), weights.preprocessing
-        classes = weights.classes or [str(index) for index in range(outputs)]
     else:
         data = _image_data(weights, source, trainer.strategy.root_device)
-        classes, preprocessing = data.classes, data.preprocessing
-        if (size := preprocessing.size) != weights.preprocessing.size:
+        weights, preprocessing = replace(weights, classes=data.classes), data.preprocessing
+        if (size := preprocessing.size) != trained_size:
             check_fit(model, size, outputs)
-            log.warning("These weights expect %d px, not %d.", weights.preprocessing.size, size)
+            log.warning("These weights expect %d px, not %d.", trained_size, size)
         log.info("Data: %s", data.describe(split))
-    result = evaluate_pictures(
-        model, data, classes, preprocessing, split, dtype, config["trainer"], source.own
-    )
-    if isinstance(data, ImageData) and (skipped := len(data.split(split)) - len(result.pictures)):
+    task = ImageTask(model, Recipe(dtype=dtype), targets_of(weights), preprocessing)
+    result = evaluate_pictures(task, data, split, config["trainer"], source.own)
+    if isinstance(data, ImageData) and (skipped := len(data.split(split)) - len(task.rows["loss"])):
         log.warning("%d unreadable pictures are not counted.", skipped)
-    write_files = partial(_write_pictures, result, classes, preprocessing)
-    return _Result(result.metrics, "images", result.seconds, write_files)
+    return result
 
 
-def _image_data(weights: Weights, source: _Data, device: torch.device) -> ImageData:
+def _image_data(weights: Weights, source: Source, device: torch.device) -> ImageData:
     defaults: Config = {"batch_size": GPU_BATCH_SIZE} if device.type == "cuda" else {}
     data = ImageData(
         **(defaults | source.keys),
@@ -200,45 +189,38 @@ def _users_data(keys: Config, config: Config, trainer: Trainer) -> Any:
     return own_data(keys, trainer, "test" if config["split"] == "test" else "validate")[0]
 
 
-def _write_pictures(
-    result: Evaluation, classes: list[str], preprocessing: Preprocessing, folder: Path
-) -> None:
-    write_class_results(folder, result.counts, result.confusion, classes)
-    write_picture_results(folder, result.pictures, classes)
-    write_figure(folder / "mistakes.png", result.gallery.draw(classes, preprocessing))
-
-
-def _score_text(
+def score_text(
     model: nn.Module,
     weights: Weights,
-    source: _Data,
-    split: str,
+    source: Source,
+    config: Config,
     dtype: torch.dtype,
-    device: torch.device,
-) -> _Result:
+    trainer: Trainer,
+) -> Evaluation:
     unit = weights.vocabulary["unit"] if weights.vocabulary else "words"
     if source.keys.get("tokens") not in (None, unit):
         raise UserError(f"These weights were trained on {unit}. Leave out data.tokens.")
-    start = time.perf_counter()
     root, encoding = source.keys.get("root"), source.keys.get("encoding")
-    metrics = language.evaluate(
-        model, weights.vocabulary, root, split, device, dtype, source.whole, encoding
-    )
-    return _Result(metrics, "tokens", time.perf_counter() - start)
+    known = recover_vocabulary(weights.vocabulary, root, weights.options["num_classes"])
+    corpus = read_corpus(root, known.unit, vocabulary=known, encoding=encoding, whole=source.whole)
+    # A text is one stream, which ranks cannot share.
+    ids = corpus.split(config["split"])[: None if trainer.is_global_zero else 0]
+    task = LanguageTask(model, Recipe(dtype=dtype), known, batch_size=1)
+    data = Loaded(task, lambda _: EvaluationStream(ids, known, task.device))
+    return evaluate(task, data, config["split"], config["trainer"])
 
 
-def _report(result: _Result, weights: Weights, split: str, out: str | None) -> None:
+def _report(result: Evaluation, weights: Weights, split: str, out: str | None) -> None:
     if not math.isfinite(result.metrics[f"{split}/loss"]):
         raise UserError("The loss is not finite. Try precision=fp32; else the weights are damaged.")
     rate = result.metrics[f"{split}/count"] / result.seconds
-    metrics = {**result.metrics, f"{split}/{result.unit}_per_s": rate}
-    print(summarise(metrics, split, result.unit, weights.published))
+    metrics = {**result.metrics, f"{split}/{result.task.unit}_per_s": rate}
+    print(summarise(metrics, result.task.unit, weights.published))
     folder = Path(out) if out else new_folder("runs", f"eval-{file_stem(weights.model)}")
     create(folder)
     write_metrics(folder, metrics)
-    if result.write_files:
-        result.write_files(folder)
-    print(f"{'results':<12}{folder}")
+    result.task.report(folder, result.name)
+    print(f"{'results':<19}{folder}")
 
 
 def _add_to_run(folder: Path, metrics: dict[str, float]) -> None:

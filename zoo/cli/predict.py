@@ -3,12 +3,15 @@
     zoo predict ckpt=runs/first input=new-photos/ out=preds
     zoo predict model=resnet18 weights=pretrained input='photos/**/*.jpg'
 
-ckpt=PATH              a run folder or checkpoint
+ckpt=PATH              a run folder or checkpoint, or a folder of folds to average
 model=NAME weights=W   in place of ckpt: pretrained, hf:owner/name or a file
 model.OPTION=VALUE     an option of the model, such as model.width=0.5
 input=PATH             a file, a folder or a glob, or several of those between commas
 out=PATH               a folder for predictions.csv, or a .csv file; without it, only the terminal
 top_k=5                labels a picture in the CSV file
+probabilities=true     a column for each class or tag
+threshold=T            for tags or two classes: a number, or tuned for those chosen on validation
+tta=flip               average each picture's prediction with its mirror image's
 embeddings=true        also write embeddings.npy, with a row for each of the CSV file's
 classes=FILE           class names in place of the weights' own
 preprocessing.KEY=V    size, resize, interpolation, antialias, mean, std, bgr or fit
@@ -20,28 +23,38 @@ data.fit, data.bit_depth, data.alpha, trainer.accelerator
 """
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 
+import numpy as np
+import torch
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from zoo.cli.config import Config
+from zoo.cli.tasks import TASKS, targets_of
 from zoo.cli.trained import load_trained
 from zoo.data.images.options import ImageOptions
-from zoo.data.images.pipeline.skipping import SkippedFiles
-from zoo.data.resources import default_workers
 from zoo.errors import UserError
 from zoo.ops.runtime.backend import describe_kernels, kernels
 from zoo.reports.arrays import writing_rows
+from zoo.reports.ownership import claim
 from zoo.reports.tables import Cell, write_csv
-from zoo.tasks.prediction import Prediction, find_inputs, predict
+from zoo.tasks.prediction import Predicted, file_loader, find_inputs, predict
+from zoo.tasks.targets.base import Columns, Targets
 from zoo.training.folder import create
 from zoo.training.precision import pick_device, pick_dtype
+from zoo.weights.record import Weights
 
 log = logging.getLogger(__name__)
 
 _SHOWN_BESIDE_CSV = 20
 _PIXEL_KEYS = ("fit", "bit_depth", "alpha")
+
+#: Named samples, and their probabilities or numbers.
+_Batch = tuple[list[str], Tensor]
 
 
 def run(config: Config) -> None:
@@ -49,53 +62,71 @@ def run(config: Config) -> None:
         raise UserError("Give input=, a picture, a folder or a glob.")
     if config["embeddings"] and not config["out"]:
         raise UserError("embeddings=true needs out=, the folder to write them to.")
-    paths, options = find_inputs(config["input"]), ImageOptions(**config["data"])
-    top_k = config["top_k"]
     device = pick_device(config["trainer"]["accelerator"])
     dtype = pick_dtype(config["precision"], device)
     model, weights = load_trained(config)
-    if weights.preprocessing is None:
+    row = TASKS[weights.task]
+    if row.predict is None:
         raise UserError(f"{weights.model} is a language model. Use `zoo generate`.")
-    classes = weights.classes or [str(i) for i in range(weights.options["num_classes"])]
-    top_k = min(top_k, len(classes))
+    targets = targets_of(weights)
+    columns = Columns(config["top_k"], config["probabilities"], config["threshold"])
+    header, _ = targets.predictions(torch.empty(0, len(targets.names)), columns)
     file = _csv_file(config["out"]) if config["out"] else None
 
-    skipped = SkippedFiles(len(paths), options.max_skipped, options.strict)
-    predictions = predict(
-        model,
-        paths,
-        weights.preprocessing.with_keys({key: getattr(options, key) for key in _PIXEL_KEYS}),
-        skipped,
-        top_k=top_k,
-        batch_size=options.batch_size,
-        workers=default_workers(device, 1) if options.workers is None else options.workers,
-        device=device,
-        dtype=dtype,
-        decoder=options.decoder,
-        embeddings=config["embeddings"],
-    )
-    matrix = _embeddings_file(file) if file and config["embeddings"] else None
-    if matrix:
-        predictions = _keeping_embeddings(predictions, matrix)
-    progress = tqdm(predictions, total=len(paths), unit="image", leave=False, disable=None)
-    with kernels(config["kernels"]), progress:
+    with kernels(config["kernels"]), ExitStack() as stack:
+        predicted = row.code("predict")(model, weights, config, device, dtype)
         log.info("%s", describe_kernels(device))
         if file:
-            write_csv(file, _header(top_k), _rows(progress, classes))
+            create(file.parent)
+            stack.enter_context(claim(file))
+        if file and config["embeddings"]:
+            stack.enter_context(claim(matrix := _embeddings_file(file)))
+            predicted = _keeping_embeddings(predicted, stack.enter_context(writing_rows(matrix)))
+        rows = _rows(_values(predicted, targets), targets, columns, show_all=not file)
+        if file:
+            write_csv(file, ["path" if row.reads_pictures else "text", *header], rows)
         else:
-            for prediction in progress:
-                _show(prediction, classes)
-    count = len(paths) - len(skipped.reasons)
-    unread = f" and skipped {len(skipped.reasons):,} unreadable" if skipped.reasons else ""
-    where = f" All are in {file}." if file else ""
-    where += f" Their embeddings are in {matrix}." if matrix else ""
-    log.info(f"Labelled {count:,} picture{'s' * (count != 1)}{unread}.{where}")
+            for _ in rows:
+                pass
+    if file:
+        beside = f", and their embeddings in {matrix}" if config["embeddings"] else ""
+        log.info("All are in %s%s.", file, beside)
+
+
+def predict_pictures(
+    model: nn.Module, weights: Weights, config: Config, device: torch.device, dtype: torch.dtype
+) -> Iterator[Predicted]:
+    assert weights.preprocessing
+    paths = find_inputs(config["input"])
+    options = ImageOptions(**{k: v for k, v in config["data"].items() if v is not None})
+    view = weights.preprocessing.with_keys({key: getattr(options, key) for key in _PIXEL_KEYS})
+    loader = file_loader(paths, view, options, device, dtype)
+    flip, embeddings = config["tta"] == "flip", config["embeddings"]
+
+    def counted() -> Iterator[Predicted]:
+        count = 0
+        with tqdm(total=len(paths), unit="image", leave=False, disable=None) as progress:
+            for batch in predict(
+                model, loader, paths.__getitem__, flip=flip, embeddings=embeddings
+            ):
+                count += len(batch.names)
+                progress.update(len(batch.names))
+                yield batch
+        unread = f" and skipped {len(paths) - count:,} unreadable" if count < len(paths) else ""
+        log.info(f"Labelled {count:,} picture{'s' * (count != 1)}{unread}.")
+
+    return counted()
+
+
+def _values(predicted: Iterable[Predicted], targets: Targets) -> Iterator[_Batch]:
+    for batch in predicted:
+        if not all(outputs.isfinite().all() for outputs in batch.outputs):
+            raise UserError("The model's outputs are not finite. Try precision=fp32.")
+        yield batch.names, torch.stack(list(map(targets.values, batch.outputs))).mean(0)
 
 
 def _csv_file(out: str) -> Path:
-    file = Path(out) if out.lower().endswith(".csv") else Path(out, "predictions.csv")
-    create(file.parent)
-    return file
+    return Path(out) if out.lower().endswith(".csv") else Path(out, "predictions.csv")
 
 
 def _embeddings_file(table: Path) -> Path:
@@ -104,29 +135,22 @@ def _embeddings_file(table: Path) -> Path:
     return table.with_suffix(".npy") if own else table.with_name("embeddings.npy")
 
 
-def _keeping_embeddings(predictions: Iterable[Prediction], file: Path) -> Iterator[Prediction]:
-    with writing_rows(file) as append:
-        for prediction in predictions:
-            assert prediction.embedding is not None
-            append(prediction.embedding)
-            yield prediction
+def _keeping_embeddings(
+    predicted: Iterable[Predicted], append: Callable[[np.ndarray], None]
+) -> Iterator[Predicted]:
+    for batch in predicted:
+        assert batch.embeddings is not None
+        for vector in batch.embeddings.numpy():
+            append(vector)
+        yield batch
 
 
-def _header(top_k: int) -> list[str]:
-    suffixes = ["", *(f"_{rank}" for rank in range(2, top_k + 1))]
-    return ["path", *(name + suffix for suffix in suffixes for name in ("label", "score"))]
-
-
-def _rows(predictions: Iterable[Prediction], classes: Sequence[str]) -> Iterator[list[Cell]]:
-    for index, prediction in enumerate(predictions):
-        if index < _SHOWN_BESIDE_CSV:
-            _show(prediction, classes)
-        row: list[Cell] = [prediction.path]
-        for label, score in zip(prediction.labels, prediction.scores, strict=True):
-            row += [classes[label], score]
-        yield row
-
-
-def _show(prediction: Prediction, classes: Sequence[str]) -> None:
-    line = f"{prediction.path}\t{classes[prediction.labels[0]]}\t{prediction.scores[0]:.3f}"
-    tqdm.write(line.encode(errors="backslashreplace").decode())
+def _rows(
+    batches: Iterable[_Batch], targets: Targets, columns: Columns, show_all: bool
+) -> Iterator[list[Cell]]:
+    named = (zip(n, targets.predictions(v, columns)[1], strict=True) for n, v in batches)
+    for index, (name, cells) in enumerate(chain.from_iterable(named)):
+        if show_all or index < _SHOWN_BESIDE_CSV:
+            shown = (f"{c:.3f}" if isinstance(c, float) else str(c) for c in cells[: targets.shown])
+            tqdm.write("\t".join([name, *shown]).encode(errors="backslashreplace").decode())
+        yield [name, *cells]

@@ -19,9 +19,11 @@ from zoo.cli import explain
 from zoo.cli.config import Config, Request, explained, rehearse
 from zoo.cli.console import for_shell, show_messages
 from zoo.cli.overrides import key_of, parse, quote
+from zoo.cli.tasks import row_of
 from zoo.errors import UserError
+from zoo.schema import check
 from zoo.training.cluster import launched_ranks
-from zoo.training.settings import default_monitor, higher_is_better
+from zoo.training.metrics import Metric, higher_is_better
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +93,8 @@ def sweep(
         fixed = {o.key_or_group for o in overrides if not o.is_sweep_override()}
         OmegaConf.register_new_resolver("zoo_job", partial(_job_name, fixed), replace=True)
         more.append("hydra.sweep.subdir='${zoo_job:}'")
-    monitor = composed.get("monitor") or default_monitor(composed.get("task"))
+    monitor = composed.get("monitor") or row_of(composed.get("task")).monitors[0]
+    check("monitor", monitor, Metric)
     rising = higher_is_better(monitor)
     if "direction" in settings["sweeper"] and not request.names("hydra.sweeper.direction"):
         if not (composed.get("monitor") or (request.command == "train" and composed.model)):

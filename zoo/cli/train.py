@@ -26,6 +26,7 @@ import torch
 from zoo.cli import targets
 from zoo.cli.config import Config, flatten
 from zoo.cli.console import for_shell
+from zoo.cli.tasks import TASKS
 from zoo.cli.train_config import settings_of
 from zoo.cli.train_plan import Plan, needs_trust
 from zoo.cli.train_task import build_task
@@ -33,9 +34,9 @@ from zoo.errors import UserError
 from zoo.ops import kernels
 from zoo.training.folder import check_unused, new_folder, occupy
 from zoo.training.lightning.callbacks import check_callbacks
-from zoo.training.lightning.monitor import format_metrics
 from zoo.training.lightning.run import Outcome, train
 from zoo.training.lightning.trainer import build_trainer
+from zoo.training.metrics import format_baseline, format_metrics
 from zoo.training.precision import pick_dtype
 from zoo.training.recipe import Recipe
 from zoo.training.settings import Average, Optim
@@ -121,7 +122,7 @@ def _recipe(config: Config, device: torch.device, world_size: int) -> Recipe:
         seed=config["seed"],
         early_stopping=config["early_stopping"],
         checkpoint_minutes=config["checkpoint_minutes"],
-        monitor=config["monitor"],
+        monitor=config["monitor"] or TASKS[config["task"]].monitors[0],
         optimizer=targets.factory("optim", config["optim"]) if own_optimizer else None,
     )
 
@@ -145,6 +146,8 @@ def _print_ending(outcome: Outcome, task: Task, folder: Path, config: Config) ->
         count = f"{outcome.best.metrics['val/count']:,} {task.unit}"
         result = format_metrics(outcome.best.metrics, task.monitor)
         print(f"Result:      {result} on {count} (best.ckpt, step {outcome.best.step})")
+        if baseline := format_baseline(outcome.best.metrics):
+            print(f"Baseline:    {baseline}")
     trust = " trust=true" * (own_model or "_target_" in config["data"])
     print(f"Run folder:  {folder}")
     print(f"Evaluate:    {command.format('eval')} ckpt={path}{trust}")

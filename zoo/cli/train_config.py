@@ -11,10 +11,12 @@ from omegaconf import DictConfig, OmegaConf
 from zoo.cli import config as configs
 from zoo.cli.config import GROUPS, Config, Request, flatten, store
 from zoo.cli.keys import group_options
-from zoo.cli.keys.train import BESIDE_TARGET, data_options
+from zoo.cli.keys.train import BESIDE_TARGET
 from zoo.cli.overrides import key_of
+from zoo.cli.tasks import TASKS, row_of
 from zoo.errors import UserError, unknown_name
-from zoo.training.settings import Objective, Optim, default_monitor
+from zoo.schema import our_config
+from zoo.training.settings import Optim
 from zoo.weights.names import maker
 
 # Beside a `_target_`, these keys are its arguments, and so are passed only if the user sets them.
@@ -33,17 +35,23 @@ def with_recipe(request: Request, composed: DictConfig) -> Request:
     raw: Any = OmegaConf.to_container(composed)
     sections: Config = {key: raw[key] if isinstance(raw.get(key), dict) else {} for key in GROUPS}
     own = [name for name in BESIDE_TARGET if "_target_" in sections[name]]
-    language, recipe, more = raw.get("task") == "language", choices.get("recipe"), []
-    if choices.get("data") == "images" and not request.picks("data"):
-        more += ["~data"] if "data" in own else ["data=text"] if language else []
-    elif choices.get("data") in group_options("data") and language != (choices.data == "text"):
-        name, kind = sections["model"].get("name"), "text" if language else "images"
-        raise UserError(f"{name} trains on {kind}. Leave out data={choices.data}.")
-    if language and recipe != "auto" and recipe in group_options("recipe"):
+    row, recipe, more = row_of(raw.get("task")), choices.get("recipe"), []
+    texts = {other.data for other in TASKS.values() if not other.reads_pictures}
+    group = choices.get("data")
+    if group == "images" and not request.picks("data"):
+        more += ["~data"] if "data" in own else [] if row.reads_pictures else [f"data={row.data}"]
+    elif group in group_options("data") and row.data != (group if group in texts else "images"):
+        name = sections["model"].get("name")
+        raise UserError(f"{name} trains on {row.data}. Leave out data={group}.")
+    if not row.reads_pictures and recipe != "auto" and recipe in group_options("recipe"):
         raise UserError(f"recipe={recipe} is for image models. Leave it out.")
     if recipe == "auto":
-        recipe = None if language or request.resumed else _suitable(raw, sections["data"])
+        picks = row.reads_pictures and not request.resumed
+        recipe = _suitable(raw, sections["data"]) if picks else None
         more.append(f"recipe={recipe}" if recipe else "~recipe")
+    if "for_task" in choices and raw.get("task") in group_options("for_task"):
+        node = our_config(f"for_task/{raw['task']}")
+        more.append(store("for_task", "_own", {k: v for k, v in node.items() if k not in own}))
     if own and "recipe" in choices:
         more = [item for item in more if key_of(item) != "recipe"]
         more.append(store("recipe", "_own", _beside_targets(recipe, own)))
@@ -66,7 +74,7 @@ def settle(request: Request, config: Config) -> Config:
     _check_task(config, fresh=not request.resumed)
     Optim(**settings_of(config, "optim"))
     if "_target_" not in config["data"]:
-        data_options(config)(**config["data"])
+        TASKS[config["task"]].options(**config["data"])
         for key in ("root", "labels"):
             # A label table may be named relative to the root.
             if (path := config["data"].get(key)) and (key == "root" or os.path.exists(path)):
@@ -108,7 +116,7 @@ def _beside_targets(recipe: str | None, own: list[str]) -> Config:
     """One of our recipes, without what only our own optimiser, loss or data would take."""
     node: Config = {}
     if recipe in group_options("recipe"):
-        node = configs.our_config(f"recipe/{recipe}") or {}
+        node = our_config(f"recipe/{recipe}") or {}
     elif recipe:
         node = {"defaults": [f"/recipe/{recipe}", "_self_"]}
     for name in own:
@@ -129,7 +137,7 @@ def _check_model(request: Request, config: Config) -> None:
     if maker(model["name"]) != "zoo":
         return
     # The model refuses an unknown option itself, but only once torch is there.
-    listed = [f"model.{name}" for name in configs.our_config(f"model/{model['name']}")["model"]]
+    listed = [f"model.{name}" for name in our_config(f"model/{model['name']}")["model"]]
     for key in (arg.partition("=")[0] for arg in request.typed):
         near = get_close_matches(key[6:], [name[6:] for name in listed], cutoff=0.8)
         if key.startswith("model.") and key not in listed and near:
@@ -137,24 +145,20 @@ def _check_model(request: Request, config: Config) -> None:
 
 
 def _check_task(config: Config, fresh: bool) -> None:
-    name, language = config["model"]["name"], config["task"] == "language"
-    if language != (name == "qrnn"):
-        raise UserError(f"{name} cannot do task={config['task']}. Leave out task=.")
-    monitor = config["monitor"] or default_monitor(config["task"])
-    if monitor != "val/loss" and language != (monitor == "val/perplexity"):
-        raise UserError(f"{name} has no {monitor}. Use monitor=val/loss, or leave it out.")
+    name, task, row = config["model"]["name"], config["task"], TASKS[config["task"]]
+    if row.reads_pictures == (name == "qrnn"):
+        able = (other for other, does in TASKS.items() if does.reads_pictures != row.reads_pictures)
+        raise UserError(f"{name} cannot do task={task}, only {', '.join(able)}.")
+    if (monitor := config["monitor"]) not in (None, "val/loss", *row.monitors):
+        raise UserError(
+            f"task={task} has no {monitor}. Use monitor={', '.join(row.monitors)} or val/loss."
+        )
     if config["early_stopping"] and config["trainer"]["limit_val_batches"] == 0 and fresh:
         raise UserError("early_stopping needs validation. Leave out trainer.limit_val_batches=0.")
-    if not (language and fresh):
-        return
-    idle = {"loss": vars(Objective()), "optim": {"backbone_lr_scale": 1}, "freeze": None}
-    idle |= {"classes": None, "preprocessing": dict.fromkeys(config["preprocessing"])}
-    values = dict(flatten(config))
-    for key, default in flatten(idle | {"data": {"_target_": None}}):
-        if values.get(key, default) != default:
-            raise UserError(f"{key} is for image models. Leave it out.")
-    if "_target_" in config["loss"]:
-        raise UserError("loss._target_ is for image models. Leave it out.")
+    defaults = dict(flatten(our_config("train") | {"data": our_config(f"data/{row.data}")}))
+    for key, value in flatten(config) if fresh else ():
+        if key.startswith(row.unused) and value not in (None, defaults.get(key)):
+            raise UserError(f"{key} is not for task={task}. Leave it out.")
 
 
 def _settle_length(request: Request, trainer: Config) -> None:

@@ -12,6 +12,7 @@ from zoo.cli import config as configs
 from zoo.cli.config import GROUPS, Config, Request, flatten, store
 from zoo.cli.keys.train import Keys, known_keys
 from zoo.cli.overrides import key_of, parse
+from zoo.cli.tasks import TASKS
 from zoo.cli.train_config import named_targets, settle, with_recipe
 from zoo.errors import UserError
 from zoo.schema import field_types
@@ -137,7 +138,7 @@ def _resume_path(request: Request) -> str | None:
 
 
 def _resuming(request: Request, path: str) -> Request:
-    names = dict(flatten(known_keys({}))) | dict(flatten(known_keys({"task": "language"})))
+    names = dict(item for task in TASKS for item in flatten(known_keys({"task": task})))
     sections = {*field_types(Keys), *GROUPS, "hydra"} - {"tuning"}
     for key in map(key_of, request.typed):
         if key.split(".")[0].split("/")[0] not in sections:

@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 
 from zoo.cli import targets
 from zoo.cli.config import Config
+from zoo.cli.tasks import TASKS
 from zoo.cli.train_config import settings_of
 from zoo.cli.train_plan import Plan
 from zoo.data.images import ImageData
@@ -16,8 +17,9 @@ from zoo.data.text import TextData
 from zoo.data.text.corpus import recover_vocabulary
 from zoo.errors import UserError
 from zoo.models.qrnn import SHAPE_OPTIONS
-from zoo.tasks.classification import ClassificationTask, class_weights
+from zoo.tasks.images import ImageTask
 from zoo.tasks.language import LanguageTask
+from zoo.tasks.supervised import class_weights
 from zoo.training.recipe import Recipe
 from zoo.training.settings import Objective
 from zoo.training.task import Task
@@ -47,11 +49,9 @@ def build_task(plan: Plan, recipe: Recipe, trainer: Trainer) -> tuple[Task, Any,
         spec, classes = config["weights"], config["classes"]
         weights = read_weights(name, spec, options, trust=plan.trust, classes=classes)
 
-    task: Task
-    if config["task"] == "language":
-        task, data, options = _language_task(plan, recipe, weights, options)
-    else:
-        task, data, options = _image_task(plan, recipe, weights, options, trainer)
+    task, data, options = TASKS[config["task"]].code("build")(
+        plan, recipe, weights, options, trainer
+    )
     if resumed:
         load_state(task.model, resumed.state_dict)
     elif (count := config["model"].get("num_classes")) not in (None, options["num_classes"]):
@@ -81,7 +81,7 @@ def build_task(plan: Plan, recipe: Recipe, trainer: Trainer) -> tuple[Task, Any,
     return task, data, template
 
 
-def _image_task(
+def image_task(
     plan: Plan, recipe: Recipe, weights: Weights | None, options: Config, trainer: Trainer
 ) -> tuple[Task, Any, Config]:
     config, resumed, name = plan.config, plan.resumed, plan.config["model"]["name"]
@@ -117,7 +117,10 @@ def _image_task(
     networks.check_fit(model, preprocessing.size, len(classes))
     if config["freeze"]:
         freeze(model, config["freeze"])
-    task = ClassificationTask(model, recipe, classes, preprocessing, objective, criterion)
+    outputs = TASKS[config["task"]].code("targets")(
+        classes, **((resumed and resumed.targets) or {})
+    )
+    task = ImageTask(model, recipe, outputs, preprocessing, objective, criterion)
     task.foreign = criterion is not None or maker(name) != "zoo"
     return task, data, options
 
@@ -171,8 +174,8 @@ def _criterion(section: Config, weight: torch.Tensor | None) -> Any:
     return criterion
 
 
-def _language_task(
-    plan: Plan, recipe: Recipe, weights: Weights | None, options: Config
+def language_task(
+    plan: Plan, recipe: Recipe, weights: Weights | None, options: Config, trainer: Trainer
 ) -> tuple[Task, TextData, Config]:
     config, source = plan.config, plan.resumed or weights
     known = None

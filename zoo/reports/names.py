@@ -18,10 +18,11 @@ def caption(classes: Sequence[str], index: int) -> tuple[str, list[str]]:
     """
     name = unicodedata.normalize("NFC", " ".join(classes[index].split()))
     name = name if len(name) <= _MAX_LENGTH else f"{name[: _MAX_LENGTH - 1]}…"
-    families = [_family_with(character) for character in name]
-    if None in families:
-        return f"class {index}", []
-    return name, [family for family in dict.fromkeys(families) if family]
+    return (name, fonts_for(name)) if all(map(_family_with, name)) else (f"class {index}", [])
+
+
+def fonts_for(text: str) -> list[str]:
+    return [family for family in dict.fromkeys(map(_family_with, text)) if family]
 
 
 def text_style(*needed: Sequence[str]) -> dict[str, Any]:

@@ -1,25 +1,20 @@
-"""Score an image model on a split, and keep what it made of each picture."""
+"""Score a task on one split, on one rank or several."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from lightning.pytorch import LightningDataModule, Trainer
 
 from zoo.data.images import ImageData
 from zoo.data.images.sources.splits import ArraySplit
-from zoo.reports.evaluation import PictureResults
-from zoo.reports.gallery import Gallery
-from zoo.tasks.classification import ClassificationTask
 from zoo.tasks.full_batches import FullBatches
-from zoo.training.lightning import run
-from zoo.training.recipe import Recipe
-from zoo.weights.preprocessing import Preprocessing
+from zoo.tasks.images import ImageTask
+from zoo.training.lightning.loop import Batches, never_empty
+from zoo.training.lightning.trainer import build_trainer, running
+from zoo.training.task import Task
 
 #: The default on a GPU, where a smaller batch leaves it waiting for the host.
 GPU_BATCH_SIZE = 256
@@ -27,23 +22,71 @@ GPU_BATCH_SIZE = 256
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The results over all ranks. `counts` are `class_counts`, and `seconds` include warming up."""
+    """The results over all ranks. `name` names a sample, and `seconds` include warming up."""
 
+    task: Task
     metrics: dict[str, float]
     seconds: float
-    counts: Tensor
-    confusion: Tensor | None
-    pictures: PictureResults
-    gallery: Gallery
+    name: Callable[[int], str]
+
+
+class Loaded(LightningDataModule):
+    """Serves the sized iterable of batches that `load` gives for the trainer's device and rank.
+
+    A loader may list the samples of each batch so far in `served`. Otherwise they are taken to be
+    dealt out in turn among the ranks. It is closed afterwards, if it can be.
+    """
+
+    def __init__(self, task: Task, load: Callable[[Trainer], Any]) -> None:
+        super().__init__()
+        self.allow_zero_length_dataloader_with_multiple_devices = True
+        self.seconds = 0.0
+        self._task, self._load = task, load
+        self._loader: Any = None
+
+    def val_dataloader(self) -> Batches:
+        assert self.trainer
+        started = time.perf_counter()
+        self._loader = self._load(self.trainer)
+        self.seconds = time.perf_counter() - started
+        return never_empty(Batches(len(self._loader), self._batches))
+
+    def test_dataloader(self) -> Batches:
+        return self.val_dataloader()
+
+    def teardown(self, stage: str) -> None:
+        if hasattr(self._loader, "close"):
+            self._loader.close()
+
+    def _batches(self) -> Iterator[Any]:
+        for batch in self._loader:
+            if hasattr(self._loader, "served"):
+                self._task.keep(sample=torch.as_tensor(self._loader.served[-1]))
+            yield batch
+
+
+def evaluate(
+    task: Task,
+    data: LightningDataModule,
+    split: str,
+    trainer_options: Mapping[str, Any],
+    name: Callable[[int], str] = str,
+) -> Evaluation:
+    """Score the test loader of `data` for that split, and its validation loader for the others."""
+    trainer = build_trainer(trainer_options)
+    task.take_over()
+    with running(trainer):
+        score = trainer.test if split == "test" else trainer.validate
+        score(task, datamodule=data, verbose=False)
+    metrics = {f"{split}/{key.partition('/')[2]}": value for key, value in task.metrics.items()}
+    loading = data.seconds if isinstance(data, Loaded) else 0
+    return Evaluation(task, metrics, loading + task.evaluation_seconds, name)
 
 
 def evaluate_pictures(
-    model: nn.Module,
+    task: ImageTask,
     data: Any,
-    classes: Sequence[str],
-    preprocessing: Preprocessing,
     split: str,
-    dtype: torch.dtype,
     trainer_options: Mapping[str, Any],
     as_in_training: bool = False,
 ) -> Evaluation:
@@ -52,80 +95,27 @@ def evaluate_pictures(
     `as_in_training` picks cuDNN's algorithms as a run's validation does, to repeat its figures.
     Otherwise the start is quicker.
     """
-    task = _Recording(model, Recipe(dtype=dtype), classes, preprocessing)
     if not as_in_training:
-        task.model, trainer_options = FullBatches(model), {**trainer_options, "benchmark": False}
-    ours = isinstance(data, ImageData)
-    if ours:
-        data.dtype = dtype
-        data.val_dataloader = task.loader = partial(data.evaluation_loader, split)
-    files = data.split(split) if ours else None
-    if files is not None and not isinstance(files, ArraySplit):
-        start = partial(data.start_evaluation, split)
-        data.val_dataloader = partial(task.warm_up, start, min(len(files), data.options.batch_size))
-    stage = "val" if ours else split
-    metrics = run.evaluate(task, data, trainer_options, stage)
+        task.model = FullBatches(task.model)
+        trainer_options = {**trainer_options, "benchmark": False}
+    if not isinstance(data, ImageData):
+        return evaluate(task, data, split, trainer_options)
+    data.dtype, files = task.recipe.dtype, data.split(split)
 
-    rows = np.concatenate([rows for rows, _, _ in task.shares])
-    samples = np.concatenate([samples for _, samples, _ in task.shares])
-    path = str if files is None or isinstance(files, ArraySplit) else files.path
-    labels, predicted, scores, losses = rows.T
-    gallery = Gallery()
-    for _, _, mistakes in task.shares:
-        if mistakes:
-            gallery.add(*mistakes)
-    return Evaluation(
-        {split + key.removeprefix(stage): value for key, value in metrics.items()},
-        task.warming_seconds + task.evaluation_seconds,
-        task.sums["classes"],
-        task.sums.get("confusion"),
-        PictureResults(
-            labels.astype(int), predicted.astype(int), scores, losses, lambda i: path(samples[i])
-        ),
-        gallery,
-    )
-
-
-class _Recording(ClassificationTask):
-    """Ends with each rank's `shares`: a row for each picture, their samples, and the mistakes."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.loader: Any = None
-        self.warming_seconds = 0.0
-        self.shares: list[tuple[np.ndarray, np.ndarray, list[Tensor]]] = []
-        self._rows: list[Tensor] = []
-
-    def warm_up(self, start_loader: Callable[[], Any], batch_size: int) -> Any:
-        """The loader. On a GPU, a blank batch loads the kernels while that starts."""
-        started = time.perf_counter()
-        loader = start_loader()
-        if self.device.type == "cuda":
-            size = self.preprocessing.size
-            blank = torch.zeros(
-                batch_size, size, size, 3, device=self.device, dtype=self.recipe.dtype
-            )
-            labels = torch.zeros(batch_size, device=self.device, dtype=torch.int64)
-            with torch.no_grad(), self.precision():
-                self.eval().score(blank.permute(0, 3, 1, 2), labels)
-            self._rows.clear()
-            self._gallery = Gallery()
-        self.warming_seconds += time.perf_counter() - started
+    def load(trainer: Trainer) -> Any:
+        data.trainer = trainer
+        loader = data.start_evaluation(split)
+        if task.device.type == "cuda" and not isinstance(files, ArraySplit):
+            _warm_up(task, min(len(files), data.options.batch_size))
         return loader
 
-    def observe(self, images: Tensor, labels: Tensor, logits: Tensor) -> None:
-        super().observe(images, labels, logits)
-        scores, predicted = logits.softmax(1).amax(1), logits.argmax(1)
-        losses = F.cross_entropy(logits, labels, reduction="none")
-        self._rows.append(torch.stack([labels, predicted, scores, losses], 1))
+    name = str if isinstance(files, ArraySplit) else files.path
+    return evaluate(task, Loaded(task, load), split, trainer_options, name)
 
-    def on_validation_end(self) -> None:
-        super().on_validation_end()
-        rows = torch.cat(self._rows).cpu().numpy() if self._rows else np.empty((0, 4))
-        samples = self.ranks.rank + self.ranks.size * np.arange(len(rows))
-        if self.loader and len(rows):
-            samples = np.concatenate(self.loader().served)
-        self.shares = self.ranks.gather((rows, samples, self._gallery.mistakes()))
 
-    def on_test_end(self) -> None:
-        self.on_validation_end()
+def _warm_up(task: ImageTask, batch_size: int) -> None:
+    """A blank batch loads the kernels while the loader starts."""
+    size = task.preprocessing.size
+    blank = torch.zeros(batch_size, size, size, 3, device=task.device, dtype=task.recipe.dtype)
+    with torch.no_grad(), task.precision():
+        task.eval()(blank.permute(0, 3, 1, 2))

@@ -1,19 +1,14 @@
 """Language modelling by truncated backpropagation through time."""
 
-from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from zoo.data.text.corpus import read_corpus, recover_vocabulary
-from zoo.data.text.streams import EvaluationStream
 from zoo.data.text.vocabulary import Vocabulary
 from zoo.models.qrnn import QRNNLanguageModel
 from zoo.tasks.generation import continue_text
-from zoo.training.precision import autocast
 from zoo.training.recipe import Recipe
 from zoo.training.task import Task
 
@@ -77,44 +72,14 @@ class LanguageTask(Task):
     def texts(self) -> dict[str, str]:
         return {"val/sample": self._sample}
 
-    def on_validation_epoch_start(self) -> None:
-        self._evaluation_state = None
-
-    def on_test_epoch_start(self) -> None:
+    def start_evaluation(self) -> None:
+        super().start_evaluation()
         self._evaluation_state = None
 
     def on_validation_epoch_end(self) -> None:
         # First, while the averaged weights are still in the model.
-        if self.ranks.rank == 0:
+        if self.fitting and self.ranks.rank == 0:
             with self.precision():
                 length = _SAMPLE_TOKENS[self._vocabulary.unit]
                 self._sample = continue_text(self.model, self._vocabulary, "", length)
         super().on_validation_epoch_end()
-
-
-@torch.no_grad()
-def evaluate(
-    model: nn.Module,
-    saved_vocabulary: Mapping[str, Any] | None,
-    root: str | Path | None,
-    split: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    whole: bool = False,
-    encoding: str | None = None,
-) -> dict[str, float]:
-    """The loss and perplexity over every token of a split, read as one unbroken text."""
-    assert isinstance(model, QRNNLanguageModel)
-    known = recover_vocabulary(saved_vocabulary, root, model.encoder.num_embeddings)
-    corpus = read_corpus(root, known.unit, vocabulary=known, encoding=encoding, whole=whole)
-    task = LanguageTask(model.to(device).eval(), Recipe(dtype=dtype), known, batch_size=1)
-    sums: dict[str, Tensor] = defaultdict(
-        lambda: torch.zeros((), dtype=torch.float64, device=device)
-    )
-    for batch in EvaluationStream(corpus.split(split), known, device):
-        with autocast(device, dtype):
-            for name, value in task.score(*batch).items():
-                sums[name] += value
-    count = int(sums["count"])
-    metrics = {"loss": float(sums["loss"]) / count, "count": count, **task.summarise(sums)}
-    return {f"{split}/{name}": value for name, value in metrics.items()}

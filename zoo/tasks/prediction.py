@@ -3,16 +3,15 @@
 import glob
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import repeat
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from zoo.data.images.options import ImageOptions
 from zoo.data.images.pipeline import gpu_decoder
 from zoo.data.images.pipeline.loader import ImageLoader
 from zoo.data.images.pipeline.reading import Reader
@@ -20,6 +19,7 @@ from zoo.data.images.pipeline.sampling import EvalSampler
 from zoo.data.images.pipeline.skipping import SkippedFiles
 from zoo.data.images.sources.files import find_pictures, is_picture
 from zoo.data.images.sources.splits import FileSplit
+from zoo.data.resources import default_workers
 from zoo.errors import UserError
 from zoo.tasks.full_batches import FullBatches
 from zoo.tasks.layout import fastest_layout
@@ -31,13 +31,12 @@ _LEAST_BATCH = 8
 
 
 @dataclass(frozen=True)
-class Prediction:
-    """A picture's likeliest class indices, best first, and their probabilities."""
+class Predicted:
+    """A batch of named samples, with the model's outputs for each view of them."""
 
-    path: str
-    labels: list[int]
-    scores: list[float]
-    embedding: np.ndarray | None = None
+    names: list[str]
+    outputs: list[Tensor]
+    embeddings: Tensor | None = None
 
 
 def find_inputs(spec: str) -> list[str]:
@@ -61,27 +60,20 @@ def _expand(spec: str) -> list[str]:
     ]
 
 
-def predict(
-    model: nn.Module,
+def file_loader(
     paths: Sequence[str],
     preprocessing: Preprocessing,
-    skipped: SkippedFiles,
-    *,
-    top_k: int,
-    batch_size: int,
-    workers: int,
+    options: ImageOptions,
     device: torch.device,
     dtype: torch.dtype,
-    decoder: str = "auto",
-    embeddings: bool = False,
-) -> Iterator[Prediction]:
-    """Yield a prediction for each readable picture, in order. The others go to `skipped`."""
+) -> ImageLoader:
+    """Each readable picture once and in order, as `preprocessing` evaluates it."""
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    model = fastest_layout(model, preprocessing.size).to(device)
+    workers = default_workers(device, 1) if options.workers is None else options.workers
     # A worker reads a whole batch, so a short list is cut finer to keep them all busy.
-    batch_size = min(batch_size, max(math.ceil(len(paths) / max(workers, 1)), _LEAST_BATCH))
-    loader = ImageLoader(
+    batch_size = min(options.batch_size, max(math.ceil(len(paths) / max(workers, 1)), _LEAST_BATCH))
+    return ImageLoader(
         Reader(FileSplit.from_classes("", [("", paths)]), view=preprocessing),
         EvalSampler(len(paths), batch_size),
         preprocessing=preprocessing,
@@ -90,18 +82,28 @@ def predict(
         dtype=lambda: dtype,
         workers=workers if len(paths) > batch_size else 0,
         cache_bytes=0,
-        skipped=skipped,
-        decoder=partial(gpu_decoder.choose, decoder, device, workers, preprocessing),
+        skipped=SkippedFiles(len(paths), options.max_skipped, options.strict),
+        decoder=partial(gpu_decoder.choose, options.decoder, device, workers, preprocessing),
     )
+
+
+def predict(
+    model: nn.Module,
+    loader: ImageLoader,
+    name: Callable[[int], str],
+    *,
+    flip: bool = False,
+    embeddings: bool = False,
+) -> Iterator[Predicted]:
+    """Run `model` on the loader's pictures, and with `flip` on their mirror images too."""
+    model = fastest_layout(model, loader.preprocessing.size).to(loader.device)
     whole = FullBatches(model)
     forward = embedding(model) if embeddings else nullcontext(lambda images: (whole(images), None))
     with closing(loader), forward as run:
         for images, _ in loader:
-            with torch.no_grad(), autocast(device, dtype):
-                logits, features = run(images)
-            if not logits.isfinite().all():
-                raise UserError("The model's outputs are not finite. Try precision=fp32.")
-            scores, labels = logits.float().softmax(1).topk(top_k)
-            names = [paths[sample] for sample in loader.served[-1].tolist()]
-            vectors = repeat(None) if features is None else features.float().cpu().numpy()
-            yield from map(Prediction, names, labels.tolist(), scores.tolist(), vectors)
+            with torch.no_grad(), autocast(images.device, images.dtype):
+                first, features = run(images)
+                outputs = [first.float().cpu()]
+                features = None if features is None else features.float().cpu()
+                outputs += [run(images.flip(3))[0].float().cpu()] if flip else []
+            yield Predicted(list(map(name, loader.served[-1].tolist())), outputs, features)

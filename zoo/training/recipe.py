@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import torch
 
 from zoo.schema import Checked, Count
-from zoo.training.settings import Amount, Average, Metric, Minutes, Optim, Seed
+from zoo.training.metrics import Metric
+from zoo.training.settings import Amount, Average, Minutes, Optim, Seed
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,14 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from zoo.errors import UserError
-from zoo.schema import Checked, Count, Range, Share
+from zoo.schema import CONFIGURED, Checked, Count, Range, Share, configured
 
 # The limits keep each setting finite in float32.
 Amount = Annotated[float, Range(0, 10**6)]
 Fraction = Annotated[float, Range(0, below=1)]
 Minutes = Annotated[float, Range(0)]
 Seed = Annotated[int, Range(0, below=2**32)]
-Metric = Literal[
-    "val/top1", "val/top5", "val/f1", "val/balanced_accuracy", "val/loss", "val/perplexity"
-]
+_Weight = Annotated[float, Range(above=0, most=10**6)]
 
 
 @dataclass(frozen=True)
@@ -47,36 +45,28 @@ class Optim(Checked):
 
 
 @dataclass(frozen=True)
+@configured("train", "loss")
 class Objective(Checked):
-    """A classifier's training loss. `mixup` and `cutmix` are the alphas of their distributions."""
+    """The training loss. `mixup` and `cutmix` are the alphas of their distributions."""
 
     prefix = "loss."
 
-    label_smoothing: Fraction = 0.0
-    mixup: Amount = 0.0
-    cutmix: Amount = 0.0
-    aux_weight: Amount = 0.3
-    class_weights: (
-        list[Annotated[float, Range(above=0, most=10**6)]] | Literal["balanced"] | None
-    ) = None
+    label_smoothing: Fraction = CONFIGURED
+    mixup: Amount = CONFIGURED
+    cutmix: Amount = CONFIGURED
+    aux_weight: Amount = CONFIGURED
+    class_weights: list[_Weight] | Literal["balanced"] | None = CONFIGURED
 
 
 @dataclass(frozen=True)
+@configured("train", "average")
 class Average(Checked):
     """Weight averaging: an exponential one, or a plain one from the time validation stalls."""
 
     prefix = "average."
 
-    mode: Literal["none", "ema", "plateau"] = "none"
-    decay: Fraction = 0.999
-    patience: Count = 5
-    latest: Amount = 1.0
-    every: Count = 1
-
-
-def default_monitor(task: str | None) -> Metric:
-    return "val/perplexity" if task == "language" else "val/top1"
-
-
-def higher_is_better(metric: str) -> bool:
-    return metric not in ("val/loss", "val/perplexity")
+    mode: Literal["none", "ema", "plateau"] = CONFIGURED
+    decay: Fraction = CONFIGURED
+    patience: Count = CONFIGURED
+    latest: Amount = CONFIGURED
+    every: Count = CONFIGURED

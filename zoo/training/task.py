@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from zoo.training.averaging import Averager
 from zoo.training.capturable import why_not_capturable
 from zoo.training.distributed import GraphedDDP, Ranks
 from zoo.training.lightning.stock import with_scheduler
+from zoo.training.metrics import higher_is_better
 from zoo.training.optimizer import (
     Schedule,
     build_optimizer,
@@ -34,7 +36,6 @@ from zoo.training.optimizer import (
 )
 from zoo.training.precision import autocast
 from zoo.training.recipe import Recipe
-from zoo.training.settings import higher_is_better
 from zoo.training.step import TrainStep
 
 log = logging.getLogger(__name__)
@@ -74,13 +75,20 @@ class Task(LightningModule):
         self.accumulating = False
         self.rate = math.nan
         self.sums: dict[str, Tensor] = {}
+        #: What `keep` was given in the latest evaluation, from all ranks, and each row's "sample".
+        self.rows: dict[str, Tensor] = {}
         self.metrics: dict[str, float] = {}
+        self._kept: dict[str, list[Tensor]] = {}
         self._resumed: Mapping[str, Any] | None = None
         self._hook: Callable[..., None] | None = None
 
     @property
     def higher_is_better(self) -> bool:
         return higher_is_better(self.monitor)
+
+    @property
+    def fitting(self) -> bool:
+        return self._trainer is not None and self._trainer.state.fn == "fit"
 
     def take_over(self, hook: Callable[..., None] | None = None) -> None:
         """Optimise without Lightning. `hook` is that of `TrainStep`."""
@@ -102,8 +110,13 @@ class Task(LightningModule):
         """Sums over an evaluation batch, "loss" and "count" among them."""
         raise NotImplementedError
 
+    def keep(self, **columns: Tensor) -> None:
+        """Called by `score`, for metrics that need something of every sample."""
+        for name, column in columns.items():
+            self._kept.setdefault(name, []).append(column)
+
     def summarise(self, sums: Mapping[str, Tensor]) -> dict[str, float]:
-        """The task's own metrics, from the sums over all batches and ranks."""
+        """The task's own metrics, from the sums over all batches and ranks, and from `rows`."""
         raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:
@@ -128,6 +141,9 @@ class Task(LightningModule):
     def pictures(self) -> dict[str, Figure]:
         """Figures of the latest evaluation, for TensorBoard."""
         return {}
+
+    def report(self, folder: Path, name: Callable[[int], str]) -> None:
+        """Write the files of the latest evaluation. `name` names a sample."""
 
     def texts(self) -> dict[str, str]:
         """Text from the latest validation, for TensorBoard."""
@@ -211,7 +227,7 @@ class Task(LightningModule):
         return self.stepper.meter.latest()
 
     def on_validation_start(self) -> None:
-        self._start_evaluation()
+        self.start_evaluation()
         if self._averager:
             self._averager.swap()
             changing = self._changing().values()
@@ -240,7 +256,7 @@ class Task(LightningModule):
             self._averager.observe(self.metrics["val/loss"], self._progress())
 
     def on_test_start(self) -> None:
-        self._start_evaluation()
+        self.start_evaluation()
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
@@ -381,8 +397,8 @@ class Task(LightningModule):
                 shares.append(elapsed / (elapsed + (timer.time_remaining() or 0)))
         return max(self.ranks.gather(max(shares)))
 
-    def _start_evaluation(self) -> None:
-        self.sums, self.metrics = {}, {}
+    def start_evaluation(self) -> None:
+        self.sums, self.metrics, self._kept = {}, {}, {}
         self._evaluation_start = time.perf_counter()
 
     def _finish_evaluation(self, split: str) -> None:
@@ -395,6 +411,18 @@ class Task(LightningModule):
         count = int(self.sums.get("count", 0))
         if not count:
             raise UserError(f"The {split} split holds nothing to evaluate.")
+        self.rows = self._gathered_rows()
         metrics = {"loss": float(self.sums["loss"]) / count, "count": count}
         metrics |= self.summarise(self.sums)
         self.metrics = {f"{split}/{name}": value for name, value in metrics.items()}
+
+    def _gathered_rows(self) -> dict[str, Tensor]:
+        """In the order of the samples, so that no result depends on the number of ranks."""
+        mine = {name: torch.cat(parts).cpu() for name, parts in self._kept.items()}
+        for column in list(mine.values())[:1]:
+            mine.setdefault("sample", self.ranks.rank + self.ranks.size * torch.arange(len(column)))
+        if not (shares := [share for share in self.ranks.gather(mine) if share]):
+            return {}
+        rows = {name: torch.cat([share[name] for share in shares]) for name in shares[0]}
+        order = rows["sample"].argsort(stable=True)
+        return {name: column[order] for name, column in rows.items()}

@@ -24,7 +24,7 @@ class Checkpoint:
 
     `state_dict` holds the weights that were evaluated, so the averaged ones if there are any.
     `training` is what a resumed run needs beyond that, and `data_digest` tells it whether the
-    list of its data's files has changed.
+    list of its data's files has changed. `targets` holds the thresholds or scales of the outputs.
     """
 
     model: str
@@ -37,6 +37,7 @@ class Checkpoint:
     vocabulary: Any = None
     training: dict[str, Any] | None = None
     data_digest: str | None = None
+    targets: dict[str, Any] | None = None
 
 
 def find_checkpoint(path: str | Path, prefer: str = "best") -> Path:

@@ -25,6 +25,8 @@ def describe(weights: Weights) -> str:
             "classes": weights.classes,
             "synsets": weights.synsets,
             "vocabulary": weights.vocabulary,
+            "task": weights.task,
+            "targets": weights.targets,
             **({"natural_order": True} if weights.natural_order else {}),
         }
     )

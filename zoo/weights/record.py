@@ -30,6 +30,8 @@ class Weights:
         natural_order: Whether their maker sorts classes as 1, 2, 10.
         absent: The modules of the head for which they have no tensors.
         headless: Why those are absent, as the rest of a sentence about the source.
+        task: What they were trained for. A QRNN that names no task is a language model.
+        targets: The thresholds or scales of the outputs.
     """
 
     model: str
@@ -47,6 +49,12 @@ class Weights:
     natural_order: bool = False
     absent: tuple[str, ...] = ()
     headless: str = ""
+    task: str = "classification"
+    targets: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.model == "qrnn" and self.task == "classification":
+            object.__setattr__(self, "task", "language")
 
     def order_classes(self, names: Iterable[str]) -> list[str]:
         """A data set's class names, in the order that the weights' maker would number them."""

@@ -121,7 +121,8 @@ def _read_file(model: str | None, path: Path, part: str, options: Mapping[str, A
     notes = Notes(ours.model, ours.options, None, ours.preprocessing, classes=ours.classes)
     model, implied = foreign.choose_model(model, notes, options, path)
     if names.maker(model) == "user" != names.maker(ours.model):  # It may wrap the network.
-        return foreign.read_foreign(ours.state_dict, str(path), notes, model, options)
+        wrapped = foreign.read_foreign(ours.state_dict, str(path), notes, model, options)
+        return replace(wrapped, task=ours.task, targets=ours.targets)
     return replace(ours, model=model, options=implied)
 
 
@@ -136,4 +137,6 @@ def _from_checkpoint(saved: checkpoint.Checkpoint, path: Path) -> Weights:
         classes=saved.classes,
         vocabulary=saved.vocabulary,
         config=saved.config,
+        task=saved.config.get("task", "classification"),
+        targets=saved.targets or {},
     )

@@ -5,11 +5,8 @@ from typing import Literal
 
 from zoo.cli.keys import Kernels, Placement, Precision
 from zoo.cli.keys.trained import Trained
-from zoo.data.images.options import ImageOptions
-from zoo.data.text.options import TextOptions
-from zoo.schema import PathText, any_of
-
-Data = any_of(ImageOptions, TextOptions)
+from zoo.cli.tasks import Data
+from zoo.schema import PathText
 
 
 @dataclass

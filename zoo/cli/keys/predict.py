@@ -1,11 +1,12 @@
 """The keys of `zoo predict`."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from zoo.cli.keys import Device, Kernels, Precision
 from zoo.cli.keys.trained import Trained
-from zoo.data.images.options import ImageOptions
-from zoo.schema import Count, PathText
+from zoo.cli.tasks import Data
+from zoo.schema import Count, PathText, Share
 
 
 @dataclass
@@ -13,8 +14,11 @@ class Keys(Trained):
     input: PathText | None
     out: PathText | None
     top_k: Count
+    probabilities: bool
+    threshold: Share | Literal["tuned"] | None
+    tta: Literal["none", "flip"]
     embeddings: bool
     precision: Precision
     kernels: Kernels
-    data: ImageOptions
+    data: Data  # type: ignore[valid-type]
     trainer: Device

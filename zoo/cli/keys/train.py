@@ -5,14 +5,13 @@ from dataclasses import dataclass, is_dataclass
 from typing import Annotated, Any, Literal
 
 from zoo.cli.keys import Kernels, Placement, Precision
-from zoo.data.images.options import ImageOptions
-from zoo.data.text.options import TextOptions
+from zoo.cli.tasks import TASKS, Data, row_of
 from zoo.errors import UserError
-from zoo.schema import Count, PathText, Range, Share, Text, any_of, field_types
-from zoo.training.settings import Amount, Average, Metric, Minutes, Objective, Optim, Seed
+from zoo.schema import Count, PathText, Range, Share, Text, field_types
+from zoo.training.metrics import Metric
+from zoo.training.settings import Amount, Average, Minutes, Objective, Optim, Seed
 from zoo.weights.preprocessing import PreprocessingKeys
 
-Data = any_of(ImageOptions, TextOptions)
 Limit = Count | Literal[-1] | None
 Whole = Annotated[int, Range(0, below=2**31)]
 #: The keys that still apply beside a section's `_target_`. The others are its arguments.
@@ -78,7 +77,7 @@ class Tuning:
 
 @dataclass
 class Keys:
-    task: Literal["classification", "language"]
+    task: Literal[tuple(TASKS)]  # type: ignore[valid-type]
     model: dict
     weights: PathText | None
     frozen_bn: bool
@@ -106,16 +105,12 @@ class Keys:
     tuning: Tuning
 
 
-def data_options(config: Mapping[str, Any]) -> type:
-    return TextOptions if config.get("task") == "language" else ImageOptions
-
-
 def known_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that `config` may have, by section. An empty section takes any."""
     if isinstance(trainer := config.get("trainer"), dict):
         for name in trainer.keys() & _ELSEWHERE.keys():
             raise UserError(f"trainer.{name} would not reach the graphed step. {_ELSEWHERE[name]}")
-    known = _template(Keys) | {"data": _template(data_options(config))}
+    known = _template(Keys) | {"data": _template(row_of(config.get("task")).options)}
     for name, kept in BESIDE_TARGET.items():
         if isinstance(config.get(name), dict) and "_target_" in config[name]:
             known[name] = dict.fromkeys(("_target_", *kept))

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from zoo.data.encoding import check_encoding
 from zoo.errors import UserError
-from zoo.schema import Checked, PathText, Range, Share, Text
+from zoo.schema import CONFIGURED, Checked, PathText, Range, Share, Text, configured
 
 #: The keys that say how one particular root is read.
 READING_KEYS = (
@@ -17,6 +17,7 @@ SOURCE_KEYS = ("root", "dataset", *READING_KEYS)
 
 
 @dataclass(frozen=True)
+@configured("data/images")
 class ImageOptions(Checked):
     """configs/data/images.yaml explains each key. None leaves the choice to the data."""
 
@@ -24,7 +25,7 @@ class ImageOptions(Checked):
 
     dataset: Literal["cifar10", "cifar100", "fashion_mnist"] | None = None
     root: PathText | None = None
-    layout: Literal["auto", "classes", "names"] = "auto"
+    layout: Literal["auto", "classes", "names"] = CONFIGURED
     label_pattern: Text | None = None
     labels: PathText | None = None
     file_column: Text | int | None = None
@@ -34,26 +35,26 @@ class ImageOptions(Checked):
     train_split: Text | int | None = None
     val_split: Text | int | None = None
     test_split: Text | int | None = None
-    download: bool = True
-    val_fraction: Annotated[float, Range(0, 0.9)] = 0.1
-    test_fraction: Annotated[float, Range(0, 0.9)] = 0.0
-    split_seed: Annotated[int, Range(0, 1 << 32)] = 0
+    download: bool = CONFIGURED
+    val_fraction: Annotated[float, Range(0, 0.9)] = CONFIGURED
+    test_fraction: Annotated[float, Range(0, 0.9)] = CONFIGURED
+    split_seed: Annotated[int, Range(0, 1 << 32)] = CONFIGURED
     image_size: Annotated[int, Range(1, 4096)] | None = None
     fit: Literal["crop", "squash", "pad"] | None = None
     bit_depth: Annotated[int, Range(1, 32)] | None = None
     alpha: Literal["white", "ignore"] | None = None
-    batch_size: Annotated[int, Range(1, 1 << 20)] = 64
-    augment: Literal["none", "basic", "strong"] = "basic"
+    batch_size: Annotated[int, Range(1, 1 << 20)] = CONFIGURED
+    augment: Literal["none", "basic", "strong"] = CONFIGURED
     crop: Literal["resized", "shift", "none"] | None = None
-    min_scale: Annotated[float, Range(0.001, 1)] = 0.35
-    flip: bool = True
-    vertical_flip: bool = False
-    balanced: bool = False
+    min_scale: Annotated[float, Range(0.001, 1)] = CONFIGURED
+    flip: bool = CONFIGURED
+    vertical_flip: bool = CONFIGURED
+    balanced: bool = CONFIGURED
     workers: Annotated[int, Range(0, 1024)] | None = None
-    decoder: Literal["auto", "gpu", "cpu"] = "auto"
+    decoder: Literal["auto", "gpu", "cpu"] = CONFIGURED
     cache_gb: Annotated[float, Range(0, 100_000)] | None = None
-    strict: bool = False
-    max_skipped: Share = 0.05
+    strict: bool = CONFIGURED
+    max_skipped: Share = CONFIGURED
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -171,23 +171,23 @@ class Feed(LightningDataModule):
     def teardown(self, stage: str) -> None:
         self._data.teardown(stage)
 
-    def train_dataloader(self) -> "_Batches":
+    def train_dataloader(self) -> "Batches":
         loader = self._data.train_dataloader()
 
         def remainder() -> Iterator[Any]:
             self._data.start_at(self._task.position.epoch, self._task.position.batch)
             yield from loader
 
-        return _Batches(len(loader), remainder)
+        return Batches(len(loader), remainder)
 
-    def val_dataloader(self) -> "_Batches":
-        return _never_empty(self._data.val_dataloader())
+    def val_dataloader(self) -> "Batches":
+        return never_empty(self._data.val_dataloader())
 
-    def test_dataloader(self) -> "_Batches":
-        return _never_empty(self._data.test_dataloader())
+    def test_dataloader(self) -> "Batches":
+        return never_empty(self._data.test_dataloader())
 
 
-class _Batches:
+class Batches:
     def __init__(self, length: int, iterate: Callable[[], Iterator[Any]]) -> None:
         self._length = length
         self._iterate = iterate
@@ -199,7 +199,7 @@ class _Batches:
         return self._iterate()
 
 
-def _never_empty(loader: Any) -> _Batches:
+def never_empty(loader: Any) -> Batches:
     """A rank with no samples gets one empty batch, or it would skip summing the metrics."""
     batches = loader if len(loader) else [()]
-    return _Batches(len(batches), lambda: iter(batches))
+    return Batches(len(batches), lambda: iter(batches))

@@ -12,21 +12,13 @@ from tqdm import tqdm
 
 from zoo.training.lightning.loggers import Board
 from zoo.training.meter import Reading
+from zoo.training.metrics import format_metrics
 from zoo.training.task import Task
 
 log = logging.getLogger(__name__)
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} steps{postfix}, {remaining} left"
 _SECONDS_BETWEEN_PICTURES = 60
-
-
-def format_metrics(metrics: Mapping[str, float], monitor: str = "") -> str:
-    formats = {"top1": "top-1 {:.2%}", "top5": "top-5 {:.2%}", "perplexity": "perplexity {:.2f}"}
-    optional = {"f1": "F1 {:.2%}", "balanced_accuracy": "balanced accuracy {:.2%}"}
-    formats |= {name: form for name, form in optional.items() if monitor == f"val/{name}"}
-    formats |= {"unknown_share": "unknown tokens {:.1%}", "loss": "loss {:.4f}"}
-    values = {name.partition("/")[2]: value for name, value in metrics.items()}
-    return ", ".join(form.format(values[name]) for name, form in formats.items() if name in values)
 
 
 class Monitor(Callback):

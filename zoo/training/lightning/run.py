@@ -20,7 +20,7 @@ from zoo.training.lightning.loggers import Board, close, run_ids
 from zoo.training.lightning.loop import Data, Feed, follow, set_root
 from zoo.training.lightning.monitor import Monitor
 from zoo.training.lightning.saver import Best, Saver, Stopped
-from zoo.training.lightning.trainer import build_trainer, running
+from zoo.training.lightning.trainer import running
 from zoo.training.precision import precision_name
 from zoo.training.sync_bn import synchronise_batch_norm
 from zoo.training.task import Task
@@ -126,25 +126,6 @@ def train(
         close(loggers)
     stopped = saver.out_of_patience or any(map(_has_stopped, callbacks.values()))
     return Outcome(saver.best, stopped_early=stopped and not task.finished)
-
-
-def evaluate(
-    task: Task,
-    data: Data | LightningDataModule,
-    trainer_options: Mapping[str, Any],
-    split: str = "val",
-) -> dict[str, float]:
-    """Score each sample of `split` once, however many ranks share the work.
-
-    Afterwards `task.sums` and `task.evaluation_seconds` describe the whole split, and
-    `task.ranks.rank` tells the first rank from the others.
-    """
-    trainer = build_trainer(trainer_options)
-    score = trainer.test if split == "test" else trainer.validate
-    task.take_over()
-    with running(trainer):
-        score(task, datamodule=_fed(data, task), verbose=False)
-    return task.metrics
 
 
 def _fed(data: Any, task: Task) -> LightningDataModule:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer, callbacks
 
+from zoo.errors import UserError
 from zoo.signals import STOP_SIGNALS
 from zoo.training.folder import checkpoint_file, write_config, write_metrics
 from zoo.training.lightning.monitor import Monitor
@@ -126,6 +127,11 @@ class Saver(callbacks.Checkpoint):
         task = self._task
         if not math.isfinite(task.metrics["val/loss"]):
             raise Diverged("the validation loss", task.position.step)
+        if task.monitor not in task.metrics:
+            raise UserError(
+                f"{task.monitor} is undefined, since the validation split has no class or tag that "
+                "is both present and absent. Check that split, or use monitor=val/loss."
+            )
         self._validated.append(task.position.step)
         self._owed = ("last",)
         if self.best is None or self._merit(task.metrics) > self._merit(self.best.metrics):
@@ -185,7 +191,10 @@ class Saver(callbacks.Checkpoint):
         if self._folder:
             state |= {"validated": self._validated, "best": self.best and vars(self.best)}
             checkpoint = replace(
-                self._template, state_dict=task.evaluated_weights(), training=state
+                self._template,
+                state_dict=task.evaluated_weights(),
+                training=state,
+                **task.describe(),
             )
             for name in names:
                 write_checkpoint(checkpoint, checkpoint_file(self._folder, name))

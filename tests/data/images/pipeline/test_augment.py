@@ -62,7 +62,7 @@ def boxes(augmentation, height, width, count=2000):
 
 
 def test_resized_crops_are_distributed_as_torchvisions():
-    ours = boxes(Augmentation(min_scale=0.08), 375, 500)
+    ours = boxes(Augmentation("resized", 0.08, True), 375, 500)
     picture = torch.empty(3, 375, 500)
     theirs = [RandomResizedCrop.get_params(picture, [0.08, 1], [3 / 4, 4 / 3]) for _ in ours]
     np.testing.assert_allclose(ours[:, :4].mean(0), np.mean(theirs, 0), rtol=0.08)
@@ -72,13 +72,13 @@ def test_resized_crops_are_distributed_as_torchvisions():
 
 @pytest.mark.parametrize(("height", "width"), [(1, 1), (2, 900), (900, 3), (375, 500)])
 def test_resized_crops_lie_inside_the_picture(height, width):
-    top, left, rows, columns, _ = boxes(Augmentation(), height, width).T
+    top, left, rows, columns, _ = boxes(Augmentation("resized", 0.35, True), height, width).T
     assert min(top.min(), left.min()) >= 0 and min(rows.min(), columns.min()) >= 1
     assert (top + rows).max() <= height and (left + columns).max() <= width
 
 
 def test_shifts_are_a_crop_of_the_picture_padded_by_four():
-    top, left, rows, columns, flip = boxes(Augmentation("shift", flip=False), 32, 32).T
+    top, left, rows, columns, flip = boxes(Augmentation("shift", 1, False), 32, 32).T
     assert set(top) == set(left) == set(range(-4, 5))
     assert set(rows) == set(columns) == {32} and not flip.any()
 

@@ -21,9 +21,9 @@ class Augmentation:
     "none" takes the box that `fit` says: the central square, or the whole picture.
     """
 
-    crop: str = "resized"
-    min_scale: float = 0.35
-    flip: bool = True
+    crop: str
+    min_scale: float
+    flip: bool
     strong: bool = False
     vertical_flip: bool = False
     fit: str = "crop"

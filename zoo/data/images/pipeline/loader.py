@@ -53,8 +53,8 @@ class ImageLoader:
         self._reader = replace(reader, options=preprocessing)
         self._workers, self._decoder = Workers(self._reader, workers, device), decoder
         self._skipped = skipped
-        self._preprocessing, self._augmentation = preprocessing, augmentation
-        self._device, self._dtype = device, dtype
+        self.preprocessing, self._augmentation = preprocessing, augmentation
+        self.device, self._dtype = device, dtype
         self._scale, self._bias = (part.to(device) for part in normalisation(preprocessing))
         self._cache: Cache | None = None
         self._started: Generator[gpu_decoder.Decoded, None, None] | None = None
@@ -72,7 +72,7 @@ class ImageLoader:
                     table = pack.table[readable]
                     images = self._render(Pack(pack.pixels, table), key, draw.places[readable])
                     self.served.append(table[:, SAMPLE].copy())
-                    yield images, upload(self._reader.split.labels[table[:, SAMPLE]], self._device)
+                    yield images, upload(self._reader.split.labels[table[:, SAMPLE]], self.device)
 
     def start(self, memory: int) -> None:
         """Begin an evaluation's pass now, unless it is cached, and decode into that much memory."""
@@ -94,14 +94,14 @@ class ImageLoader:
 
     def _packs(self, draws: list[Draw]) -> Generator[Pack, None, None]:
         if self._cache is None:
-            self._cache = self._reader.new_cache(self.cache_bytes, self._device)
+            self._cache = self._reader.new_cache(self.cache_bytes, self.device)
         cache = self._cache
         misses = [~cache.holds[draw.samples] for draw in draws]
         requests = [d.samples[miss] for d, miss in zip(draws, misses, strict=True) if miss.any()]
         self._workers.start(len(requests))
         decoded, self._started = self._started or self._decode(requests), None
-        if self._device.type == "cuda":
-            decoded = gpu_decoder.handed_over(decoded, self._device)
+        if self.device.type == "cuda":
+            decoded = gpu_decoder.handed_over(decoded, self.device)
         with closing(decoded):
             for (samples, _), miss in zip(draws, misses, strict=True):
                 if not miss.any():
@@ -120,9 +120,9 @@ class ImageLoader:
     def _decode(self, requests: list[np.ndarray]) -> Generator[gpu_decoder.Decoded, None, None]:
         decoder = self._decoder()
         batches = self._workers.read(requests, leave_jpegs=decoder is not None)
-        if self._device.type == "cuda":
-            return gpu_decoder.finish_ahead(batches, self._reader, decoder, self._device)
-        return (gpu_decoder.finish(batch, self._reader, decoder, self._device) for batch in batches)
+        if self.device.type == "cuda":
+            return gpu_decoder.finish_ahead(batches, self._reader, decoder, self.device)
+        return (gpu_decoder.finish(batch, self._reader, decoder, self.device) for batch in batches)
 
     def _render(self, pack: Pack, key: int, places: np.ndarray) -> Tensor:
         height, width = pack.table[:, HEIGHT], pack.table[:, WIDTH]
@@ -131,8 +131,8 @@ class ImageLoader:
         else:
             zero = np.zeros_like(height)
             boxes = np.stack([zero, zero, height, width, zero], axis=1)
-        crops = upload(np.concatenate([pack.table[:, :SAMPLE], boxes], axis=1), self._device)
-        size, bgr, dtype = self._preprocessing.size, self._preprocessing.bgr, self._dtype()
+        crops = upload(np.concatenate([pack.table[:, :SAMPLE], boxes], axis=1), self.device)
+        size, bgr, dtype = self.preprocessing.size, self.preprocessing.bgr, self._dtype()
         if not (self._augmentation and self._augmentation.strong):
             return crop_resize(pack.pixels, crops, self._scale, self._bias, size, bgr, dtype)
         unit, zeros = torch.full_like(self._scale, 1 / 255), torch.zeros_like(self._bias)

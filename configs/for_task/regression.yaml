@@ -1,0 +1,3 @@
+# @package _global_
+loss:
+  label_smoothing: 0.0

@@ -1,0 +1,80 @@
+"""The table of tasks. It imports no torch, so each row names its code by import path."""
+
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+from zoo.data.images.options import ImageOptions
+from zoo.data.text.options import TextOptions
+from zoo.schema import any_of
+
+
+@dataclass(frozen=True)
+class Row:
+    """What `task=` means. Where a task's defaults differ, `configs/for_task/` has them.
+
+    Attributes:
+        data: The option of the config group `data` that holds its `data.*` keys.
+        options: The dataclass that checks those.
+        monitors: The metrics that can pick best.ckpt beside val/loss, the default first.
+        build: `(plan, recipe, weights, options, trainer)` to the task, its data and its options.
+        evaluate: `(model, weights, source, config, dtype, trainer)` to an `Evaluation`.
+        predict: `(model, weights, config, device, dtype)` to an iterator of `Predicted`.
+        targets: Its subclass of `Targets`.
+        unused: The keys, or their beginnings, that it refuses unless they have their defaults.
+    """
+
+    data: str
+    options: type
+    monitors: tuple[str, ...]
+    build: str
+    evaluate: str
+    predict: str | None = None
+    targets: str | None = None
+    unused: tuple[str, ...] = ()
+
+    @property
+    def reads_pictures(self) -> bool:
+        return self.data == "images"
+
+    def code(self, field: str) -> Any:
+        """Import what `build`, `evaluate`, `predict` or `targets` names."""
+        return resolve_name(getattr(self, field))
+
+
+_PICTURES: dict[str, Any] = {
+    "data": "images",
+    "options": ImageOptions,
+    "build": "zoo.cli.train_task:image_task",
+    "evaluate": "zoo.cli.eval:score_pictures",
+    "predict": "zoo.cli.predict:predict_pictures",
+}
+_FOR_PICTURES = ("optim.backbone_lr_scale", "freeze", "preprocessing.", "data._target_")
+_OF_CLASSES = ("val/top1", "val/top5", "val/f1", "val/balanced_accuracy", "val/auc", "val/map")
+
+TASKS = {
+    "classification": Row(
+        **_PICTURES, monitors=_OF_CLASSES, targets="zoo.tasks.targets.classes:Classes"
+    ),
+    "language": Row(
+        data="text",
+        options=TextOptions,
+        monitors=("val/perplexity",),
+        build="zoo.cli.train_task:language_task",
+        evaluate="zoo.cli.eval:score_text",
+        unused=(*_FOR_PICTURES, "loss.", "classes"),
+    ),
+}
+#: The `data` section, with the keys of every task.
+Data = any_of(*(row.options for row in TASKS.values()))
+
+
+def row_of(task: object) -> Row:
+    """For a `task=` that may not have been checked yet. The check is what refuses a wrong one."""
+    return TASKS.get(str(task), TASKS["classification"])
+
+
+def targets_of(weights: Any) -> Any:
+    """The `Targets` of trained `Weights`. Outputs with no names are numbered."""
+    names = weights.classes or [str(index) for index in range(weights.options["num_classes"])]
+    return TASKS[weights.task].code("targets")(names, **weights.targets)

@@ -1,0 +1,1 @@
+"""What a model's outputs mean: a class, tags or numbers. None of it imports Lightning."""
