@@ -27,7 +27,8 @@ def test_the_run_folder_and_closing_lines(run, capsys):
     assert all(word in output.err for word in ("Kernels:", "/s", "left"))
 
     score = "top1" if images else "perplexity"
-    by_class = {"val/f1", "val/balanced_accuracy"} if images else set()
+    others = ("f1", "balanced_accuracy", "auc", "map", "baseline_top1")
+    by_class = {f"val/{name}" for name in others if images}
     assert set(metrics(folder)) == {"val/loss", "val/count", f"val/{score}", *by_class}
     assert OmegaConf.to_object(OmegaConf.load(folder / "config.yaml")) == last(folder).config
     assert (
