@@ -60,25 +60,59 @@ def test_too_few_bits_named(tmp_path, caplog):
 def test_floats_a_little_over_one(tmp_path, caplog):
     values = np.where(RAMP == 1, np.float32(1.02), RAMP)
     assert error(save(Image.fromarray(values), tmp_path / "a.tif"), RAMP) < 1 and not caplog.text
-    load_picture(save(Image.fromarray(RAMP * 5), tmp_path / "a.tif"))
-    assert "nearly black" in caplog.text
 
 
-def test_negative_values_are_not_blackened_silently(tmp_path, caplog):
-    load_picture(save(Image.fromarray(RAMP - 0.05), tmp_path / "a.tif"))
-    assert not caplog.text
-    load_picture(save(Image.fromarray(2 * RAMP - 1), tmp_path / "a.tif"))
-    assert "clipped to black: its values go down to -1." in caplog.text
+@pytest.mark.parametrize("top", [5, 255, 600, 6000])
+def test_floats_share_one_scale_or_are_refused(tmp_path, top):
+    path = save(Image.fromarray(RAMP * top), tmp_path / "a.tif")
+    with pytest.raises(UnreadablePicture, match=rf"a\.tif.* 0 to {top},.*data\.bit_depth"):
+        load_picture(path)
+    assert error(path, RAMP * top / 8191, bit_depth=13) < 1
 
 
-@pytest.mark.parametrize("band", [0, 40])
-def test_a_fourth_band_that_is_not_alpha(tmp_path, caplog, band):
+@pytest.mark.parametrize(
+    "values",
+    [2 * RAMP - 1, RAMP / 1000, (RAMP * 255).astype(np.uint16), (RAMP * 1e6).astype(np.int32)],
+)
+def test_values_that_would_be_lost_are_refused(tmp_path, values):
+    assert error(save(Image.fromarray(RAMP - 0.003), tmp_path / "a.tif"), RAMP) < 2
+    with pytest.raises(UnreadablePicture, match=r"data\.bit_depth"):
+        load_picture(save(Image.fromarray(values), tmp_path / "a.tif"))
+
+
+def test_a_fourth_band_that_is_not_alpha(tmp_path, caplog):
     picture = photo()
-    picture.putalpha(band)
+    picture.putalpha(40)
     path = save(picture, tmp_path / "a.tiff")
     assert error(path, np.asarray(photo()) / 255, alpha="ignore") < 1 and not caplog.text
     load_picture(path)
     assert "data.alpha=ignore" in caplog.text
+    picture.putalpha(0)
+    with pytest.raises(UnreadablePicture, match=r"data\.alpha=ignore"):
+        load_picture(save(picture, path))
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_white_on_transparent_is_refused_or_shown_on_grey(tmp_path, mode):
+    icon = Image.new("RGBA", (16, 16))
+    assert error(save(icon, tmp_path / "blank.png"), np.ones((16, 16))) == 0
+    icon.paste("white", (0, 8, 16, 16))
+    path = save(icon.convert(mode), tmp_path / "a.png")
+    with pytest.raises(UnreadablePicture, match=r"data\.alpha=grey"):
+        load_picture(path)
+    assert error(path, np.where(RAMP > 0.5, 1, 0.5), alpha="grey") < 1
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize("options", [{}, {"optimize": True}, {"restart_marker_blocks": 4}])
+def test_a_jpeg_whose_data_ends_early(tmp_path, mode, options):
+    picture = photo(size=(256, 256)).convert(mode)
+    picture.paste("grey", (0, 200, 256, 256))
+    path = save(picture, tmp_path / "a.jpg", **options)
+    assert load_picture(path).getpixel((255, 255)) == (128, 128, 128)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2] + b"\xff\xd9")
+    with pytest.raises(UnreadablePicture, match=r"a\.jpg: its data ends early"):
+        load_picture(path)
 
 
 def test_a_cut_out_needs_no_warning(tmp_path, caplog):

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
+from io import BytesIO
 from typing import Any, BinaryIO, Protocol
 
 import numpy as np
@@ -27,14 +28,15 @@ _NEARLY_BLACK = 16
 # Sharpening and resampling take floats a little past 1, and below 0.
 _MAX_OVERSHOOT, _MAX_UNDERSHOOT = 2, 0.2
 
-_DARK, _BRIGHT, _NEGATIVE, _NOT_ALPHA = range(4)
-_SET_BITS = "Set data.bit_depth to the bits in use, such as 10 or 12 (1 for floats up to 1)"
-_MENDS = {
-    _NEGATIVE: "Save it with values from 0 up",
-    _NOT_ALPHA: "If that band is something else, such as infrared, set data.alpha=ignore",
-}
+_SET_BITS = "Set data.bit_depth to the bits in use, such as 8 or 12 (1 for floats up to 1)"
+_BACKGROUNDS = {"white": (255, 255, 255), "grey": (128, 128, 128)}
+#: What a JPEG decoder shows in each band where a file's data has run out.
+JPEG_FILL = 128
+
+_DARK, _BRIGHT, _NOT_ALPHA = range(3)
+_MENDS = {_NOT_ALPHA: "If that band is something else, such as infrared, set data.alpha=ignore"}
 # A byte for each of those warnings, which forked workers share, so that each is given once.
-_warned = mmap.mmap(-1, 4)
+_warned = mmap.mmap(-1, 3)
 
 
 class PixelOptions(Protocol):
@@ -85,8 +87,10 @@ def open_stream(
             if header.width * header.height > MAX_PIXELS:
                 raise UnreadablePicture(name(), f"{header.width}×{header.height} is {_TOO_LARGE}")
             yield header, file
-    except (UnreadablePicture, MemoryError):
+    except MemoryError:
         raise
+    except UnreadablePicture as error:
+        raise UnreadablePicture(name(), error.reason) from None
     except Image.DecompressionBombError as error:
         raise UnreadablePicture(name(), f"it is {_TOO_LARGE}") from error
     except UnidentifiedImageError as error:
@@ -104,16 +108,20 @@ def decode(
 ) -> Image.Image:
     """Decode into an upright 8-bit RGB or grey picture, `reduction` (2ⁿ) times smaller.
 
-    Transparent parts are shown over white. Colour profiles are ignored, as they were when the
-    published weights were trained.
+    Every picture is put on the one scale and background that `options` give, and one that would
+    be lost there is refused. Colour profiles are ignored, as they were when the published weights
+    were trained.
     """
+    file, alpha = getattr(header, "fp", None), options.alpha if options else "white"
     if reduction > 1:
         width = header.width
         header.draft(None, (width // reduction, header.height // reduction))
         reduction //= round(width / header.width)
     picture = _eight_bit(header, options.bit_depth if options else None)
-    if picture.has_transparency_data and not (options and options.alpha == "ignore"):
-        picture = _over_white(picture)
+    if header.format in ("JPEG", "MPO") and file and not file.closed and _ends_early(header, file):
+        raise _refusal(header, "its data ends early, and the rest would be grey")
+    if picture.has_transparency_data and alpha != "ignore":
+        picture = _over(_BACKGROUNDS[alpha], picture)
     if picture.mode not in ("RGB", "L"):
         picture = picture.convert("RGB")
     if reduction > 1:
@@ -159,19 +167,21 @@ def _eight_bit(picture: Image.Image, bits: int | None) -> Image.Image:
         if deep_colour and np.asarray(picture)[..., :3].max() < _NEARLY_BLACK:
             _warn(_DARK, picture, "is nearly black: it uses at most 12 of its 16 bits")
         return picture
-    top = float((values[..., :3] if deep_colour else values).max())
-    if bits:
-        white: float = 2**bits - 1
-    elif picture.mode == "F":
-        white = 1 if top <= _MAX_OVERSHOOT else max(top, 255)
-    else:
-        white = max(top, 65535)
-    if values.any() and top * 255 / white < _NEARLY_BLACK + 0.5 and not bits:
-        _warn(_DARK, picture, f"is nearly black: its values reach {top:g} of {white:g}")
+    top, bottom = float((values[..., :3] if deep_colour else values).max()), float(values.min())
+    floats = picture.mode == "F"
+    white = 2**bits - 1 if bits else 1 if floats else 65535
+    if not bits:
+        # A scale of its own would make this picture as bright as a dimmer one.
+        if top > white * (_MAX_OVERSHOOT if floats else 1) or bottom < -_MAX_UNDERSHOOT * top:
+            span = f"its values run from {bottom:g} to {top:g}, outside 0 to {white}"
+            raise _refusal(picture, f"{span}. {_SET_BITS}; values below 0 are then black")
+        if values.any() and top * 255 / white < _NEARLY_BLACK + 0.5:
+            problem = f"is nearly black: its values reach {top:g} of {white}"
+            if top * 255 / white < 1.5:
+                raise _refusal(picture, f"it {problem}. {_SET_BITS}")
+            _warn(_DARK, picture, problem)
     elif top > _MAX_OVERSHOOT * white:
-        _warn(_BRIGHT, picture, f"is clipped to white: its values reach {top:g} of {white:g}")
-    if (bottom := float(values.min())) < -_MAX_UNDERSHOOT * max(top, 0):
-        _warn(_NEGATIVE, picture, f"is clipped to black: its values go down to {bottom:g}")
+        _warn(_BRIGHT, picture, f"is clipped to white: its values reach {top:g} of {white}")
     return Image.fromarray((values.clip(0, white) * (255 / white)).round().astype(np.uint8))
 
 
@@ -188,13 +198,45 @@ def _low_bytes(header: Any) -> np.ndarray:
     return np.asarray(twin)
 
 
-def _over_white(picture: Image.Image) -> Image.Image:
+def _ends_early(picture: Image.Image, file: BinaryIO) -> bool:
+    """Whether a loaded JPEG's data stops short at an end marker, of which Pillow says nothing.
+
+    Then it ends in grey, and more bytes before that marker change the picture.
+    """
+    last = picture.getpixel((picture.width - 1, picture.height - 1))
+    if last not in (JPEG_FILL, (JPEG_FILL,) * 3):
+        return False
+    file.seek(0)
+    stream = BytesIO(data := file.read())
+    plain = Image.open(stream)
+    end = data.find(b"\xff\xd9", stream.tell())  # Opening has read up to the scan.
+    longer = Image.open(BytesIO(data[:end] + bytes(range(255)) + data[end:]))
+    return end > 0 and plain.tobytes() != longer.tobytes()
+
+
+def _over(background: tuple[int, int, int], picture: Image.Image) -> Image.Image:
     coloured = picture.convert("RGBA")
+    shown = Image.alpha_composite(Image.new("RGBA", picture.size, background), coloured)
     counts, area = coloured.getchannel("A").histogram(), picture.width * picture.height
+    if _is_flat(shown) and not _is_flat(coloured):
+        raise _refusal(
+            picture,
+            "nothing of it shows against the background of its transparent parts. Set "
+            "data.alpha=grey, or data.alpha=ignore if its last band is no transparency",
+        )
     # A real mask is wholly clear or wholly opaque nearly everywhere.
-    if counts[0] == area or 2 * (counts[0] + counts[255]) < area:
-        _warn(_NOT_ALPHA, picture, "fades to white, since its last band is taken for transparency")
-    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), coloured)
+    if 2 * (counts[0] + counts[255]) < area:
+        _warn(_NOT_ALPHA, picture, "fades, since its last band is taken for transparency")
+    return shown
+
+
+def _is_flat(picture: Image.Image) -> bool:
+    bands: Any = picture.getextrema()
+    return all(high - low < _NEARLY_BLACK for low, high in bands)
+
+
+def _refusal(picture: Image.Image, reason: str) -> UnreadablePicture:
+    return UnreadablePicture(getattr(picture, "filename", "") or "a picture", reason)
 
 
 def _warn(kind: int, picture: Image.Image, problem: str) -> None:

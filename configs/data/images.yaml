@@ -19,8 +19,8 @@ split_seed: 0
 
 image_size: null    # the weights' size; else 224 for folders and 32 for the small sets
 fit: null           # crop (the central square), squash or pad (the whole picture); by default the weights'
-bit_depth: null     # the bits that 16-bit pictures use, such as 12
-alpha: null         # white (the default) behind transparency, or ignore a fourth band
+bit_depth: null     # the bits that 16-bit or float pictures use, such as 12
+alpha: null         # white (the default) or grey behind transparency, or ignore a fourth band
 batch_size: 64      # for each device
 augment: basic      # none, basic (crop and flip) or strong (also TrivialAugment and erasing)
 crop: null          # resized (the default for folders), shift (for the small sets) or none (for squash and pad)

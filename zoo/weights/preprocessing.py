@@ -26,7 +26,7 @@ class PreprocessingKeys(Checked):
     bgr: bool | None = None
     fit: Literal["crop", "squash", "pad"] | None = None
     bit_depth: Annotated[int, Range(1, 32)] | None = None
-    alpha: Literal["white", "ignore"] | None = None
+    alpha: Literal["white", "grey", "ignore"] | None = None
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Preprocessing:
         bgr: The channels are reversed first, and `mean` and `std` are in that order.
         fit: `crop` as above. The others keep the whole picture, and ignore `resize`: `squash`
             makes it square, and `pad` centres it on black.
-        bit_depth: How many bits of a 16-bit picture are in use. None means all.
-        alpha: Transparency shows `white`, or a fourth band is dropped with `ignore`.
+        bit_depth: How many bits of a deep picture are in use. None means 16, or 0 to 1 for floats.
+        alpha: Transparency shows `white` or `grey`, or a fourth band is dropped with `ignore`.
     """
 
     size: int = 224

@@ -42,7 +42,7 @@ class ImageOptions(Checked):
     image_size: Annotated[int, Range(1, 4096)] | None = None
     fit: Literal["crop", "squash", "pad"] | None = None
     bit_depth: Annotated[int, Range(1, 32)] | None = None
-    alpha: Literal["white", "ignore"] | None = None
+    alpha: Literal["white", "grey", "ignore"] | None = None
     batch_size: Annotated[int, Range(1, 1 << 20)] = CONFIGURED
     augment: Literal["none", "basic", "strong"] = CONFIGURED
     crop: Literal["resized", "shift", "none"] | None = None

@@ -170,14 +170,33 @@ def test_damaged_files_are_left_to_pillow():
 
 
 def test_a_damaged_header_is_refused_or_read_as_pillow_reads_it():
-    whole, random, accepted = jpeg(noise(0, (80, 64))), np.random.default_rng(0), 0
-    for _ in range(500):
+    whole, accepted = jpeg(noise(0, (80, 64)), restart_marker_rows=1), 0
+    bits = 8 * (whole.index(b"\xff\xda") + 14)
+    for bit in range(bits):
         data = bytearray(whole)
-        data[random.integers(whole.index(b"\xff\xda") + 14)] = random.integers(256)
+        data[bit // 8] ^= 1 << bit % 8
         if found := plain_jpeg(bytes(data)):
             accepted += 1
-            assert Image.open(io.BytesIO(data)).size == (found.width, found.height)
-    assert 0 < accepted < 500
+            assert Image.open(io.BytesIO(data)).convert("L").size == (found.width, found.height)
+    assert 0 < accepted < bits
+
+
+@pytest.mark.parametrize("leaves_the_rest", [False, True])
+def test_a_jpeg_that_ends_early_is_named(tmp_path, kernel_device, spy, leaves_the_rest):
+    def unfinished(files, lengths, out, table):
+        kept = out.clone()
+        decoded = pillow_decode(files, lengths, out, table)
+        out.copy_(torch.where(out == 128, kept, out))
+        return decoded
+
+    if leaves_the_rest and kernel_device.type == "cpu":
+        spy.decoder = replace(spy.decoder, decode=unfinished)
+    for index in range(8):
+        path = save(noise(index, (128, 128)), tmp_path / "ab"[index % 2] / f"{index}.jpg")
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2] + b"\xff\xd9")
+    data = make(tmp_path, kernel_device, preprocessing=LEVELS, whole=True, batch_size=1)
+    assert len(joined(data.val_dataloader())[1]) == 7 and len(spy.given) == 8
+    assert "ends early" in data.skipped[str(path)]
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,12 @@
 nvJPEG ignores EXIF rotation, decodes progressive files one by one in software, assumes YCbCr, and
 fills in a truncated file without complaint. Headers are read here, since Pillow's parser would be
 half of a worker's time. Whatever is unusual is left to Pillow, which decodes it or says why not.
+That includes every header that libjpeg would refuse, since some of those crash nvJPEG.
 """
 
 import re
 import struct
+from functools import lru_cache
 from io import BytesIO
 from typing import NamedTuple
 
@@ -24,6 +26,7 @@ _BASELINE_FRAME, _HUFFMAN, _SCAN, _QUANTISATION = 0xFFC0, 0xFFC4, 0xFFDA, 0xFFDB
 _RESTART_INTERVAL, _EXIF_OR_XMP, _ADOBE, _COMMENT = 0xFFDD, 0xFFE1, 0xFFEE, 0xFFFE
 _NEEDED = {_BASELINE_FRAME, _HUFFMAN, _QUANTISATION, _SCAN}
 _ALLOWED = {*_NEEDED, _RESTART_INTERVAL, _COMMENT, *range(0xFFE0, 0xFFF0)}
+_AC = 0x10  # In a Huffman table's id.
 _SEGMENT = struct.Struct(">HH")
 _FRAME = struct.Struct(">BHHB")
 _EIGHT_BIT_TABLES = re.compile(rb"([\x00-\x03].{64})+", re.DOTALL)
@@ -54,7 +57,9 @@ def plain_jpeg(data: bytes) -> Jpeg | None:
         bits != 8
         or factors not in _SUBSAMPLINGS
         or len(frame) != _FRAME.size + 3 * components
-        or segments[_SCAN][:1] + segments[_SCAN][-3:] != bytes([components, 0, 63, 0])
+        or len(set(names)) != components
+        or segments[_SCAN][:1] + segments[_SCAN][1:-3:2] != bytes([components]) + names
+        or segments[_SCAN][1 + 2 * components :] != bytes([0, 63, 0])
         or (components != 1 and is_rgb)
         or not _MIN_SIDE <= short <= long <= min(_MAX_SIDE, MAX_ASPECT * short)
     ):
@@ -70,19 +75,51 @@ def plain_jpeg(data: bytes) -> Jpeg | None:
 def _header(data: bytes) -> tuple[dict[int, bytes], int]:
     """The last segment of each kind before the scan's data, and where that starts."""
     segments: dict[int, bytes] = {}
+    quantisers: set[int] = set()
+    codes: set[int] = set()
     at = len(_START)
     while data.startswith(_START) and _SCAN not in segments:
         marker, length = _SEGMENT.unpack_from(data, at)
         body = data[at + 4 : at + 2 + length]
         if marker not in _ALLOWED or length < 2:
             break
-        if marker == _QUANTISATION and not _EIGHT_BIT_TABLES.fullmatch(body):
+        if marker == _QUANTISATION:
+            if not _EIGHT_BIT_TABLES.fullmatch(body):
+                break
+            quantisers.update(body[::65])
+        elif marker == _HUFFMAN:
+            codes.update(_huffman_tables(body))
+        elif (marker == _BASELINE_FRAME and marker in segments) or (
+            marker == _RESTART_INTERVAL and len(body) != 2
+        ):
             break
         segments[marker] = body
         at += 2 + length
     if not segments.keys() >= _NEEDED:
         raise ValueError("not a baseline JPEG")
+    pairs = segments[_SCAN][2:-3:2]
+    used = {table for pair in pairs for table in (pair >> 4, _AC | pair & 15)}
+    if not (used <= codes and quantisers.issuperset(segments[_BASELINE_FRAME][8::3])):
+        raise ValueError("a table is missing")
     return segments, at
+
+
+@lru_cache(maxsize=64)  # Most files have the standard's tables.
+def _huffman_tables(body: bytes) -> tuple[int, ...]:
+    """The ids of the tables in a segment, each of which must be a prefix code."""
+    ids = []
+    while body:
+        table, counts = body[0], body[1:17]
+        symbols, body = body[17 : 17 + sum(counts)], body[17 + sum(counts) :]
+        if (
+            table not in (0, 1, _AC, _AC | 1)
+            or not 0 < len(symbols) == sum(counts) <= 256
+            or sum(count << 15 - bits for bits, count in enumerate(counts)) >= 1 << 16
+            or (table < _AC and max(symbols) > 11)
+        ):
+            raise ValueError("a damaged Huffman table")
+        ids.append(table)
+    return tuple(ids)
 
 
 def _is_upright(data: bytes) -> bool:
