@@ -96,6 +96,8 @@ def test_timm_and_torchvision_load_a_safetensors_export(tmp_path, name, options)
     theirs = timm.create_model("local-dir:shipped", pretrained=True)
     assert_same_logits(theirs, zoo.load(tmp_path), 32)
     assert theirs.pretrained_cfg["label_names"] == list("abc")
+    other = timm.create_model("local-dir:shipped", pretrained=True, num_classes=5, in_chans=1)
+    assert other.eval()(torch.zeros(1, 1, 32, 32)).shape == (1, 5)
     picture = Image.effect_noise((61, 47), 60).convert("RGB")
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
     torch.testing.assert_close(transform(picture), Transform(PREPROCESSING)(picture))
@@ -117,6 +119,20 @@ def test_another_config_is_not_overwritten(tmp_path):
     names = [export.write_timm_config(weights, file).name for file in files]
     assert names == ["config.json", "b.config.json", "config.json"]
     assert export.write_timm_config(replace(weights, model="googlenet"), files[0]) is None
+    padded = replace(weights, preprocessing=Preprocessing(fit="pad"))
+    assert export.write_timm_config(padded, files[0]) is None
+    assert [path.name for path in tmp_path.iterdir()] == ["b.config.json"]
+
+
+def test_a_damaged_safetensors_export_is_refused(run):
+    assert main(["export", f"ckpt={run.folder}", "out=a.safetensors"]) == 0
+    content = Path("a.safetensors").read_bytes()
+    for at in (len(content) // 2, content.index(b"mean") + 10):
+        Path("b.safetensors").write_bytes(
+            content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
+        )
+        with pytest.raises(UserError, match="fails its checksum"):
+            zoo.load("b.safetensors")
 
 
 def test_a_users_network_needs_trust_and_may_not_trace(tmp_path, capsys):

@@ -142,6 +142,7 @@ def test_a_truncated_file_is_refused(tmp_path, save, share):
         (b"\x89HDF\r\n", "HDF5"),
         (b"PK\x05\x06" + bytes(18), "zip archive of other files"),
         (pickle.dumps({"model": {}}), "plain pickle"),
+        (b"\x08\x0a\x12\x07pytorch", "an ONNX model"),
         (b"some notes", "not a weights file"),
     ],
 )

@@ -1,12 +1,20 @@
 """timm's layout, from Hugging Face's cache and from a folder."""
 
+import hashlib
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 from huggingface_hub import constants
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 
 import zoo
 from tests.weights.fakes import TIMM_CONFIG, assert_same_logits, write_timm_folder
@@ -125,3 +133,53 @@ def test_a_fine_tuned_model_has_its_own_classes(tmp_path, names):
 def test_a_config_that_we_cannot_honour_is_refused(tmp_path, change, message):
     with pytest.raises(UserError, match=message):
         read_weights("resnet18", write_timm_folder(tmp_path, STUB, **change))
+
+
+@pytest.mark.parametrize("model", ["resnet18", "timm/resnet18"])
+def test_a_cached_file_with_the_wrong_hash_is_refused(resnet, model):
+    pytest.importorskip("timm")
+    fill_cache("timm/resnet18.a1_in1k", resnet.state_dict())
+    (file,) = Path(constants.HF_HUB_CACHE).rglob("model.safetensors")
+    content = file.read_bytes()
+    blob = file.rename(file.parents[2] / hashlib.sha256(content).hexdigest())
+    file.symlink_to(blob)
+    assert read_weights(model, "pretrained").options["num_classes"] == 1000
+    blob.write_bytes(content[:-4] + b"\1\2\3\4")
+    with pytest.raises(UserError, match=f"fails its hash check. Delete {blob}"):
+        read_weights(model, "pretrained")
+
+
+@pytest.mark.parametrize(
+    ("kind", "status", "token", "message"),
+    [
+        (GatedRepoError, 403, "t", "is gated. Accept its terms"),
+        (RepositoryNotFoundError, 401, "t", "refuses your token"),
+        (HfHubHTTPError, 401, "t", "refuses your token"),
+        (RepositoryNotFoundError, 401, None, "Check the spelling"),
+        (HfHubHTTPError, 503, "t", "Cannot download"),
+    ],
+)
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_the_hubs_refusals_are_told_apart(monkeypatch, kind, status, token, message, wrapped):
+    def refuse(*_, **__):
+        error = kind("refused", response=Mock(status_code=status, headers={}))
+        if wrapped:
+            raise LocalEntryNotFoundError("not in the cache either") from error
+        raise error
+
+    monkeypatch.setattr(hub, "hf_hub_download", refuse)
+    monkeypatch.setattr(hub, "get_token", lambda: token)
+    with pytest.raises(UserError, match=message):
+        read_weights(None, "hf:owner/name")
+
+
+def test_deprecated_names_are_resolved_as_timm_resolves_them():
+    timm = pytest.importorskip("timm")
+    releases = set(timm.list_pretrained())
+    for old, new in timm.models.get_deprecated_models().items():
+        if new in releases:
+            config = timm.models.get_pretrained_cfg(new)
+            steps = networks.default_preprocessing(f"timm/{old}")
+            assert (steps.size, steps.mean) == (config.input_size[1], tuple(config.mean))
+    with pytest.raises(UserError, match=r"Cannot download .*resnet18\.fb_ssl_yfcc100m"):
+        read_weights("timm/ssl_resnet18", "pretrained")

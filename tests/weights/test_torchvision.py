@@ -148,7 +148,7 @@ def test_a_download_with_the_wrong_hash_is_not_kept(host, small):
     assert not cached(path).exists()
 
 
-def test_with_no_network_the_error_says_where_to_put_the_file(host, caplog):
+def test_with_no_network_the_error_says_where_to_put_the_file(host):
     peer = torchvision_model(SMALL)
     path = host.publish(SMALL, peer)
     content = host.files.pop(path)
@@ -162,8 +162,8 @@ def test_with_no_network_the_error_says_where_to_put_the_file(host, caplog):
     assert host.requests == 1
 
     torch.save(torchvision_model(SMALL).state_dict(), cached(path))
-    assert read_weights("shufflenet_v2", "pretrained", {"width": 0.5}).published == {}
-    assert "fails its hash check" in caplog.text
+    with pytest.raises(UserError, match="fails its hash check"):
+        read_weights("shufflenet_v2", "pretrained", {"width": 0.5})
 
 
 @pytest.mark.parametrize(

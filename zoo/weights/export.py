@@ -20,7 +20,7 @@ from zoo.ops import kernels
 from zoo.weights import hub, portable, timm
 from zoo.weights.checkpoint import replacing
 from zoo.weights.create import restore
-from zoo.weights.files import read_json
+from zoo.weights.files import CHECKSUM, checksum, read_json
 from zoo.weights.networks import first_line
 from zoo.weights.preprocessing import Preprocessing
 from zoo.weights.record import Weights
@@ -96,11 +96,13 @@ def write_timm_config(weights: Weights, file: Path) -> Path | None:
 
     A config there that describes something else stays, and ours takes the export's name.
     """
-    if (config := timm.describe(weights)) is None:
-        return None
     path, mark = file.with_name(hub.CONFIG_FILE), {"file": file.name}
     if path.exists() and not _is_marked(path, mark):
         path = file.with_suffix(f".{hub.CONFIG_FILE}")
+    if (config := timm.describe(weights)) is None:
+        if _is_marked(path, mark):
+            path.unlink()  # It describes the export that this one replaced.
+        return None
     with replacing(path) as stream:
         stream.write(f"{json.dumps(config | {portable.KEY: mark}, indent=2)}\n".encode())
     return path
@@ -188,7 +190,8 @@ def _to_safetensors(
         for key, tensor in model.state_dict().items()
     }
     description = portable.describe(weights)
-    content = safetensors.torch.save(state, {"format": "pt", portable.KEY: description})
+    metadata = {"format": "pt", portable.KEY: description}
+    content = safetensors.torch.save(state, metadata | {CHECKSUM: checksum(state, metadata)})
     reread = portable.restore(description, safetensors.torch.load(content), file)
     return content, _interface(restore(reread)[0], reread, steps).module
 

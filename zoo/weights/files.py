@@ -1,7 +1,9 @@
 """Read a file of tensors without running any code that it holds."""
 
+import hashlib
 import json
 import pickle
+import re
 import warnings
 import zipfile
 from collections.abc import Mapping
@@ -15,8 +17,12 @@ from torch import Tensor
 from zoo.errors import UserError
 from zoo.weights import inert
 
+CHECKSUM = "fusezoo_sha256"
 SAVE_IT_AGAIN = "If you trust it, load it yourself and save its state_dict() alone."
 _FORMATS = "Only files of torch.save and of safetensors are read."
+_NOT_LOADED = "Name the run folder that it came from, or an export with format=safetensors."
+# A model's first fields in protobuf: the version of the format, and the name of its producer.
+_ONNX_START = re.compile(rb"\x08[\x01-\x7f]\x12")
 _TRUNCATED = "It is truncated or is not a weights file: download or copy it again."
 
 
@@ -30,12 +36,24 @@ def is_safetensors(path: Path) -> bool:
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The file's tensors and its text metadata."""
+    """The file's tensors and its text metadata. Our exports also hold a checksum of both."""
     try:
         with safe_open(path, framework="pt") as file:
-            return {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
+            state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            metadata = file.metadata() or {}
     except SafetensorError as error:
         raise DamagedFile(f"Cannot read {path}. {_TRUNCATED}") from error
+    if CHECKSUM in metadata and metadata.pop(CHECKSUM) != checksum(state, metadata):
+        raise DamagedFile(f"{path} is damaged: it fails its checksum. Copy or export it again.")
+    return state, metadata
+
+
+def checksum(state: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+    digest = hashlib.sha256(json.dumps(metadata, sort_keys=True).encode())
+    for key, tensor in sorted(state.items()):
+        digest.update(f"{key} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def read_pickle(path: Path) -> Any:
@@ -49,6 +67,8 @@ def read_pickle(path: Path) -> Any:
         raise UserError(f"{path} is compressed with gzip. Unpack it, and name the file inside.")
     if start.startswith(b"\x89HDF"):
         raise UserError(f"{path} is HDF5, as Keras writes. {_FORMATS}")
+    if _ONNX_START.match(start):
+        raise UserError(f"{path} is an ONNX model, which is for other programs. {_NOT_LOADED}")
     try:
         if start.startswith(b"PK"):
             _verify(path)
@@ -78,6 +98,8 @@ def _verify(path: Path) -> None:
     """torch writes a CRC for each record, unless told not to, and never checks them."""
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()
+        if any(name.endswith("/archive_format") for name in names):
+            raise UserError(f"{path} is a torch.export program. {_NOT_LOADED}")
         if not any(name.endswith(("data.pkl", "/byteorder", "/version")) for name in names):
             raise UserError(f"{path} is a zip archive of other files. Unpack it. {_FORMATS}")
         if any(entry.CRC for entry in archive.infolist()) and (name := archive.testzip()):

@@ -67,6 +67,8 @@ def download(name: str, options: Mapping[str, Any]) -> tuple[dict[str, Tensor], 
     if not (config.get("hf_hub_id") or config.get("url")):
         raise UserError(f"timm has no pretrained weights for {name}. Give a file as weights=FILE.")
     options = {k: v for k, v in options.items() if v is not None and k != "num_classes"}
+    repo = config.get("hf_hub_id") or ""
+    hub.check_cached(repo)
     try:
         model = build(name, options, pretrained=True)
     except UserError:
@@ -75,7 +77,10 @@ def download(name: str, options: Mapping[str, Any]) -> tuple[dict[str, Tensor], 
         if isinstance(error, RuntimeError) and "state_dict" in str(error):
             given = ", ".join(f"{key}={value}" for key, value in options.items())
             raise UserError(f"The pretrained weights of {name} do not fit {given}.") from error
-        raise hub.unreachable(config.get("hf_hub_id") or name) from error
+        if not repo:
+            where = f"Cannot download {config['url']}. Fetch it elsewhere, and give it as weights=."
+            raise UserError(where) from error
+        raise hub.explain(error, repo) from error
     config |= {**_input_size(options), "architecture": names.architecture(name)}
     return model.state_dict(), _from_config(config, name)
 
@@ -96,8 +101,10 @@ def describe(weights: Weights) -> dict[str, Any] | None:
     architecture = names.architecture(weights.model)
     options = {key: value for key, value in weights.options.items() if key != "num_classes"}
     same = architecture in PRETRAINED and not options
-    if not (theirs or same) or steps is None or steps.bgr:
+    # timm cannot reverse the channels, and it pads with the mean colour where we pad with black.
+    if not (theirs or same) or steps is None or steps.bgr or steps.fit == "pad":
         return None
+    usual = _defaults(weights.model) if theirs else {"first_conv": "conv1", "classifier": "fc"}
     share = steps.size / steps.resize if steps.fit == "crop" else 1.0
     if steps.fit == "crop" and math.floor(steps.size / share) < steps.resize:
         share = math.nextafter(share, 0)
@@ -109,10 +116,12 @@ def describe(weights: Weights) -> dict[str, Any] | None:
         "model_args": options,
         "pretrained_cfg": {
             "input_size": [3, steps.size, steps.size],
-            "fixed_input_size": theirs and _defaults(weights.model).get("fixed_input_size", False),
+            "fixed_input_size": usual.get("fixed_input_size", False),
+            # The layers that timm replaces for another `in_chans` or `num_classes`.
+            **{key: usual.get(key) for key in ("first_conv", "classifier")},
             "interpolation": steps.interpolation,
             "crop_pct": share,
-            "crop_mode": {"crop": "center", "squash": "squash", "pad": "border"}[steps.fit],
+            "crop_mode": "center" if steps.fit == "crop" else "squash",
             "mean": list(steps.mean),
             "std": list(steps.std),
             "num_classes": count,
@@ -131,7 +140,15 @@ def _library(name: str) -> ModuleType:
 
 def _defaults(name: str) -> dict[str, Any]:
     check_name(name)
-    config = _library(name).models.get_pretrained_cfg(name.removeprefix("timm/"))
+    models, short = _library(name).models, name.removeprefix("timm/")
+    current = models.get_deprecated_models().get(short) or short
+    try:
+        config = models.get_pretrained_cfg(current)
+    except RuntimeError:
+        raise UserError(
+            f"timm maps {short} to {current}, a release that it no longer has. "
+            f"Use model=timm/{current.partition('.')[0]}."
+        ) from None
     return config.to_dict() if config else dict(_RESNET_INPUT, crop_pct=0.875)
 
 

@@ -134,7 +134,7 @@ def read(content: Any, path: Path, model: str | None) -> Notes | None:
 
 
 def _from_release(path: Path, model: str) -> Notes | None:
-    """Describe a file that is one of torchvision's releases, by its hash or else by its name."""
+    """Describe a file that is one of torchvision's releases, by its hash."""
     if model not in MODELS and names.maker(model) != "torchvision":
         return None
     architectures = [names.architecture(model)]
@@ -149,12 +149,10 @@ def _from_release(path: Path, model: str) -> Notes | None:
             return _describe(model, release, {f"top{k}": scores[f"acc@{k}"] / 100 for k in (1, 5)})
     for release in candidates:
         if path.name == _file_name(release):
-            log.warning(
-                "%s fails its hash check, so these are not torchvision's published weights. "
-                "Unless you put it there on purpose, delete it and download it again.",
-                path,
+            raise UserError(
+                f"{path} fails its hash check, so these are not torchvision's published weights. "
+                "Delete it and download it again, or rename it if it holds weights of your own."
             )
-            return _describe(model, release, published={})
     return None
 
 
