@@ -21,6 +21,10 @@ _OUT_OF_MEMORY = (
     "trainer.accumulate_grad_batches to match) or data.image_size, set data.cache_gb=0, "
     "or use precision=bf16."
 )
+_OUT_OF_HOST_MEMORY = (
+    "This machine ran out of memory. Lower data.batch_size, or for pictures data.image_size or "
+    "data.cache_gb, or for text data.max_vocabulary."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,6 +61,8 @@ def explain(error: Exception) -> str | None:
         return f"Cannot use {error.filename}: {error.strerror}."
     if isinstance(error, UnicodeEncodeError) and "surrogates" in error.reason:
         return f"The name {error.object[:200]!a} is not UTF-8. Rename it."
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+        return _OUT_OF_HOST_MEMORY
     if isinstance(error, RuntimeError) and "torch" in sys.modules:
         if isinstance(error, sys.modules["torch"].OutOfMemoryError):
             return _OUT_OF_MEMORY

@@ -32,6 +32,7 @@ from zoo.cli.train_plan import Plan, needs_trust
 from zoo.cli.train_task import build_task
 from zoo.errors import UserError
 from zoo.ops import kernels
+from zoo.signals import outliving_readers
 from zoo.training.folder import check_unused, new_folder, occupy
 from zoo.training.lightning.callbacks import check_callbacks
 from zoo.training.lightning.run import Outcome, train
@@ -55,6 +56,7 @@ _HEADLINES = {
 }
 
 
+@outliving_readers()
 def run(plan: Plan) -> tuple[str, float | None]:
     """Carry out the plan, and return the result in words and as the monitored metric."""
     config, folder = plan.config, plan.folder

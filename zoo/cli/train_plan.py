@@ -100,12 +100,33 @@ def make_plan(request: Request, config: Config) -> Plan:
         if key.startswith(_FIXED):
             raise _cannot_change(key, file)
     home = file.parent.parent if file.parent.name == "checkpoints" else None
+    if home and (later := _later_step(file, checkpoint)):
+        log.info("%s has reached step %d, and stays as it is. This is a new run.", home, later)
+        home = None
     folder = Path(config["out"]) if request.names("out") and config["out"] else home
     in_place = bool(home and folder and folder.resolve() == home.resolve())
     plan = Plan(config, folder, trust, checkpoint, in_place, tuple(changes))
     news = "".join(f", new {key}" for key in changes)
     log.info("Resuming from step %d of %s%s", plan.start_step, file, news)
     return plan
+
+
+def _later_step(file: Path, checkpoint: "Checkpoint") -> int | None:
+    """The step of the last.ckpt beside `file`, if resuming from `file` would take it back."""
+    from zoo.weights.checkpoint import read_checkpoint
+    from zoo.weights.files import DamagedFile
+
+    last = file.with_name("last.ckpt")
+    if last == file or not last.is_file():
+        return None
+    try:
+        ours, theirs = (
+            (saved.training or {})["position"]["step"]
+            for saved in (checkpoint, read_checkpoint(last))
+        )
+    except DamagedFile:
+        return None
+    return theirs if theirs > ours else None
 
 
 def needs_trust(config: Config) -> list[str]:

@@ -90,6 +90,15 @@ class Task(LightningModule):
     def fitting(self) -> bool:
         return self._trainer is not None and self._trainer.state.fn == "fit"
 
+    @property
+    def lr(self) -> float:
+        """The recipe's peak rate, under the name by which Lightning's `Tuner` sets it."""
+        return self.recipe.optim.lr
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self.recipe = replace(self.recipe, optim=replace(self.recipe.optim, lr=rate))
+
     def take_over(self, hook: Callable[..., None] | None = None) -> None:
         """Optimise without Lightning. `hook` is that of `TrainStep`."""
         self.automatic_optimization = False

@@ -1,6 +1,8 @@
 """TensorBoard as one of the trainer's loggers, and the services whose runs a resume continues."""
 
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,23 @@ class Board(TensorBoardLogger):
 
     def save(self) -> None:
         """config.yaml takes the place of hparams.yaml."""
+
+
+@contextmanager
+def quiet_writer() -> Iterator[None]:
+    """TensorBoard's thread hands a failed write to its caller, and would print a traceback too."""
+    report = threading.excepthook
+
+    def hook(failure: threading.ExceptHookArgs) -> None:
+        in_writer = type(failure.thread).__module__.startswith("tensorboard.")
+        if not (in_writer and isinstance(failure.exc_value, OSError)):
+            report(failure)
+
+    threading.excepthook = hook
+    try:
+        yield
+    finally:
+        threading.excepthook = report
 
 
 def run_ids(loggers: Iterable[Logger]) -> dict[str, str]:

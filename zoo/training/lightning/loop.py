@@ -23,6 +23,7 @@ from zoo.training.task import Task
 # What we replace or call, by its path from the trainer. Replacing one that is gone does nothing.
 _PRIVATE = (
     "_default_root_dir",
+    "_val_check_time_interval",
     "_signal_connector.register_signal_handlers",
     "fit_loop._can_stop_early",
     *(
@@ -140,7 +141,10 @@ class _EpochLoop(_TrainingEpochLoop):
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         """Validate only between updates, and always after the last one."""
-        self._validation_due |= super()._should_check_val_fx(data_fetcher)
+        due = super()._should_check_val_fx(data_fetcher)
+        if self.trainer._val_check_time_interval is not None:  # Each rank has its own clock.
+            due = bool(self._task.ranks.largest(int(due))[0])
+        self._validation_due |= due
         if self._task.accumulating:
             return False
         due, self._validation_due = self._validation_due, False

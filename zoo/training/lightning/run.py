@@ -16,7 +16,7 @@ from zoo.errors import UserError
 from zoo.ops.runtime.backend import describe_kernels
 from zoo.training.folder import checkpoint_file, write_metrics
 from zoo.training.lightning.callbacks import States, Watch, keep_checkpoints_apart, step_hooks
-from zoo.training.lightning.loggers import Board, close, run_ids
+from zoo.training.lightning.loggers import Board, close, quiet_writer, run_ids
 from zoo.training.lightning.loop import Data, Feed, follow, set_root
 from zoo.training.lightning.monitor import Monitor
 from zoo.training.lightning.saver import Best, Saver, Stopped
@@ -105,7 +105,7 @@ def train(
     trainer.callbacks = [*given, *watch, monitor, saver]  # type: ignore[attr-defined]
     follow(trainer, task, bool(step_hooks(callbacks.values())), pending, own_data=fed is data)
     try:
-        with running(trainer):
+        with running(trainer), quiet_writer():
             trainer.fit(task, datamodule=fed)
     except Stopped as stop:
         return Outcome(saver.best, stop.status)
@@ -117,9 +117,13 @@ def train(
             "or use frozen_bn=true."
         ) from None
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        raise UserError(f"The disk is full. Make room, then use resume={folder}.") from None
+        saved_any = folder and checkpoint_file(folder, "last").exists()
+        raise UserError(
+            f"Cannot write the logs of {folder}: {error.strerror}. Make room or raise the limit, "
+            + (f"then use resume={folder}." if saved_any else "and start again.")
+        ) from None
     finally:
         saver.restore_signals()
         monitor.close()

@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch import Trainer, callbacks
 
 from zoo.errors import UserError
-from zoo.signals import STOP_SIGNALS
+from zoo.signals import CLOSED_PIPE, STOP_SIGNALS, pipe_closed
 from zoo.training.folder import checkpoint_file, write_config, write_metrics
 from zoo.training.lightning.monitor import Monitor
 from zoo.training.meter import Diverged
@@ -93,7 +93,10 @@ class Saver(callbacks.Checkpoint):
 
     def on_fit_start(self, trainer: Trainer, _: Any) -> None:
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {n: signal.signal(n, self._note_signal) for n in STOP_SIGNALS}
+            # Under nohup, a run is meant to outlast its terminal.
+            ignored = [n for n in STOP_SIGNALS if signal.getsignal(n) == signal.SIG_IGN]
+            heeded = (n for n in STOP_SIGNALS if n.name != "SIGHUP" or n not in ignored)
+            self._handlers = {n: signal.signal(n, self._note_signal) for n in heeded}
 
     def restore_signals(self) -> None:
         for number, handler in self._handlers.items():
@@ -108,7 +111,8 @@ class Saver(callbacks.Checkpoint):
         if self._task.accumulating:
             return
         overdue = time.monotonic() - self._saved_at >= 60 * self._task.recipe.checkpoint_minutes
-        number, due = self._task.ranks.largest(self._signal, int(overdue))
+        number = self._signal or CLOSED_PIPE * pipe_closed.is_set()
+        number, due = self._task.ranks.largest(number, int(overdue))
         if number or (due and self._saved_step != self._task.position.step):
             self._save("last")
         if number:
