@@ -11,12 +11,12 @@ from torch.nn import functional as F
 
 import zoo
 from zoo.cli import main
-from zoo.data.text.vocabulary import Vocabulary
 from zoo.errors import UserError
 from zoo.tasks.generation import continue_text
 from zoo.tasks.language import LanguageTask
 from zoo.training.recipe import Recipe
 from zoo.weights.checkpoint import read_checkpoint
+from zoo.weights.vocabulary import Vocabulary
 
 LINE = "one two three four five six seven\n"
 SMALL = ["model.hidden_size=24", "model.embedding_size=8", "data.batch_size=4", "data.steps=10"]

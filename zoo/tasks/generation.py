@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from zoo.data.text.vocabulary import Vocabulary
 from zoo.models.qrnn import QRNNLanguageModel
+from zoo.weights.vocabulary import Vocabulary
 
 _PROMPT_STEPS = 256
 

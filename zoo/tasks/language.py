@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zoo.data.text.vocabulary import Vocabulary
 from zoo.models.qrnn import QRNNLanguageModel
 from zoo.tasks.generation import continue_text
 from zoo.training.recipe import Recipe
 from zoo.training.task import Task
+from zoo.weights.vocabulary import Vocabulary
 
 _SAMPLE_TOKENS = {"chars": 120, "words": 40}
 

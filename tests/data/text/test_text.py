@@ -10,8 +10,8 @@ from zoo.data.text import TextData
 from zoo.data.text import files as text_files
 from zoo.data.text.corpus import read_corpus, recover_vocabulary
 from zoo.data.text.streams import EvaluationStream, TrainingStreams
-from zoo.data.text.vocabulary import Vocabulary
 from zoo.errors import UserError
+from zoo.weights.vocabulary import Vocabulary
 
 CPU = torch.device("cpu")
 CLEAN = "the café is “open”\n\nwe’re in – come on…\n" * 30

@@ -11,8 +11,8 @@ import numpy as np
 from zoo.data.encoding import check_encoding
 from zoo.data.split_names import SPLITS
 from zoo.data.text.files import BLOCK, TextReader, find_splits
-from zoo.data.text.vocabulary import UNKNOWN, Lexicon, Vocabulary
 from zoo.errors import UserError
+from zoo.weights.vocabulary import UNKNOWN, Lexicon, Vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from zoo.data.digest import DigestedData, digest_of
 from zoo.data.text.corpus import read_corpus
 from zoo.data.text.options import TextOptions
 from zoo.data.text.streams import EvaluationStream, TrainingStreams
-from zoo.data.text.vocabulary import Vocabulary
 from zoo.errors import UserError
+from zoo.weights.vocabulary import Vocabulary
 
 
 class TextData(DigestedData):

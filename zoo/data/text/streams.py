@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.data.text.vocabulary import Vocabulary
+from zoo.weights.vocabulary import Vocabulary
 
 Batch = tuple[Tensor, Tensor]
 
