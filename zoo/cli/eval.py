@@ -139,6 +139,7 @@ def score_pictures(
     if "_target_" in source.keys:
         data, preprocessing = _users_data(source.keys, config, trainer), weights.preprocessing
     else:
+        weights.check_preprocessing()
         data = _image_data(weights, source, trainer.strategy.root_device)
         weights, preprocessing = replace(weights, classes=data.classes), data.preprocessing
         if (size := preprocessing.size) != trained_size:

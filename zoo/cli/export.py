@@ -38,6 +38,7 @@ def run(config: Config) -> None:
     format, steps = _format(config), config["steps"]
     check_installed(format)
     model, weights = load_trained(config, keep_one_logit=True)
+    weights.check_preprocessing()
     file = _destination(config, weights, format)
     create(file.parent)
     log.info("Exporting %s from %s", weights.model, weights.source)

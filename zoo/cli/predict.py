@@ -97,6 +97,7 @@ def predict_pictures(
     model: nn.Module, weights: Weights, config: Config, device: torch.device, dtype: torch.dtype
 ) -> Iterator[Predicted]:
     assert weights.preprocessing
+    weights.check_preprocessing()
     paths = find_inputs(config["input"])
     options = ImageOptions(**{k: v for k, v in config["data"].items() if v is not None})
     view = weights.preprocessing.with_keys({key: getattr(options, key) for key in _PIXEL_KEYS})

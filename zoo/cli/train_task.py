@@ -97,7 +97,10 @@ def image_task(
         names = resumed.classes if resumed else given
         data = ImageData(**config["data"], seed=recipe.seed, preprocessing=known, classes=names)
         data.dtype = recipe.dtype
-        preprocessing = known if resumed and known else data.preprocessing.with_keys(keys)
+        preprocessing = data.preprocessing.with_keys(keys)
+        if resumed and known:  # A refusal of its pictures may have asked for one of these.
+            named = (key for key in ("bit_depth", "alpha") if f"data.{key}" in plan.changes)
+            preprocessing = known.with_keys({key: config["data"][key] for key in named})
         data.preprocessing = preprocessing
         classes = list(given or data.own_classes())
     if resumed and classes != resumed.classes:
@@ -138,8 +141,8 @@ def _own_data(
         )
     log.info(
         "Data: %s, in %d classes, at %d px. A resume replays its epoch so far, and may not give "
-        "the bits of an unbroken run. Its transforms are not recorded: set preprocessing.* to "
-        "match them, for predict and export.",
+        "the bits of an unbroken run. Its transforms are not recorded, so predict and export "
+        "need preprocessing.mean and preprocessing.std, here or there.",
         *(name, len(classes), size),
     )
     if trainer.world_size > 1:

@@ -14,10 +14,10 @@ from zoo.weights import imagenet, networks
 from zoo.weights.classes import Classes, read_classes
 from zoo.weights.fitting import load_strictly
 from zoo.weights.heads import as_two_classes
-from zoo.weights.preprocessing import Preprocessing
+from zoo.weights.preprocessing import Preprocessing, states_scale
 from zoo.weights.record import Weights
 from zoo.weights.sources import read_weights
-from zoo.weights.transform import equip
+from zoo.weights.transform import equip, equip_for_text
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def load(
     classes: Classes | None = None,
     preprocessing: Mapping[str, Any] | None = None,
 ) -> nn.Module:
-    """A trained model, in eval mode. An image model has `classes` and `transform`.
+    """A trained model, in eval mode, with its `classes` and `transform`, or its `vocabulary`.
 
     Args:
         path: A run folder, checkpoint or safetensors export, or anything else that `weights` takes.
@@ -82,7 +82,8 @@ def override(
     if names and names != weights.classes:
         weights = replace(weights, classes=names, synsets=None)
     steps = (weights.preprocessing or Preprocessing()).with_keys(keys)
-    return replace(weights, preprocessing=steps)
+    unknown = "" if states_scale(keys) else weights.unknown_preprocessing
+    return replace(weights, preprocessing=steps, unknown_preprocessing=unknown)
 
 
 def restore(weights: Weights, /, **options: Any) -> tuple[nn.Module, dict[str, Any]]:
@@ -96,8 +97,11 @@ def restore(weights: Weights, /, **options: Any) -> tuple[nn.Module, dict[str, A
             f"{weights.source} {weights.headless}, so its outputs would mean nothing. "
             f"Fine-tune it first, which makes a new head: model={weights.model} weights=FILE."
         )
-    if weights.model != "qrnn":
-        equip(model, weights.classes, weights.preprocessing or Preprocessing())
+    if weights.model == "qrnn":
+        equip_for_text(model, weights.classes, weights.vocabulary)
+    else:
+        steps = weights.preprocessing or Preprocessing()
+        equip(model, weights.classes, steps, weights.preprocessing_refusal)
     return model.eval(), options
 
 
@@ -126,11 +130,14 @@ def assemble(
     if name in list_models() and options.get("stem") == "imagenet":
         del options["stem"]  # It is the only stem that timm's and torchvision's networks know.
     model = networks.build(name, frozen_bn, **options)
-    if weights is not None and not _load(model, weights, options, classes) and classes is None:
-        classes = weights.classes
-    if name != "qrnn":
+    refusal = ""
+    if weights is not None and not _load(model, weights, options, classes):
+        classes, refusal = classes or weights.classes, weights.preprocessing_refusal
+    if name == "qrnn":
+        equip_for_text(model, list(classes) if classes else None, weights and weights.vocabulary)
+    else:
         steps = weights.preprocessing if weights else networks.default_preprocessing(name, options)
-        equip(model, list(classes) if classes else None, steps or Preprocessing())
+        equip(model, list(classes) if classes else None, steps or Preprocessing(), refusal)
     return model, options
 
 

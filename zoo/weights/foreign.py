@@ -150,11 +150,14 @@ def _described(weights: Weights, notes: Notes, content: Any, options: Mapping[st
     if steps is None:
         steps = networks.default_preprocessing(model, options)
         default = f"{names.maker(model)}'s preprocessing"
-        if model == "shufflenet":
+        if model == "shufflenet" and megvii.is_release(content):
             steps, default = megvii.PREPROCESSING, "Megvii's preprocessing (BGR in 0–255)"
         elif steps is None:
             default = "ImageNet's preprocessing (224 px, its mean and deviation)"
         recorded, keys = scripts.recorded_preprocessing(content, steps or Preprocessing(), source)
+        if model == "shufflenet" and steps is None and not {"mean", "std"}.issubset(keys):
+            why = "is not laid out as Megvii's files are, whose weights take BGR in 0–255"
+            weights = replace(weights, unknown_preprocessing=why)
         if keys:
             steps = recorded
             default += " but for its own " + ", ".join(f"{k}={getattr(steps, k)}" for k in keys)

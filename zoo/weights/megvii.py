@@ -12,6 +12,12 @@ from zoo.weights.preprocessing import Preprocessing
 PREPROCESSING = Preprocessing(antialias=False, mean=(0.0,) * 3, std=(1 / 255,) * 3, bgr=True)
 
 
+def is_release(content: Any) -> bool:
+    """Whether a file is laid out as their script saves it: a DataParallel's, and nothing else."""
+    state = content.get("state_dict") if isinstance(content, Mapping) and len(content) == 1 else ()
+    return bool(state) and all(key.startswith("module.") for key in state)  # type: ignore[union-attr]
+
+
 def implied_options(state: Mapping[str, Tensor]) -> dict[str, Any]:
     """Read `groups` and `width` off the second unit's last grouped convolution."""
     weight = state.get("features.1.branch_main_2.0.weight")

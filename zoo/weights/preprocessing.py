@@ -29,6 +29,11 @@ class PreprocessingKeys(Checked):
     alpha: Literal["white", "grey", "ignore"] | None = None
 
 
+def states_scale(keys: Mapping[str, Any]) -> bool:
+    """Whether `preprocessing.*` keys say how pixels become a model's numbers."""
+    return keys.get("mean") is not None and keys.get("std") is not None
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     """Resize the short side, crop the centre, scale to 0–1, then `(x - mean) / std`.

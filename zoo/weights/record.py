@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from zoo.errors import UserError
 from zoo.weights.preprocessing import Preprocessing
 
 
@@ -21,6 +22,7 @@ class Weights:
         options: The network's options that the weights imply, `num_classes` among them.
         frozen_bn: Whether they were trained with frozen BN.
         preprocessing: The input that they expect, where the source says.
+        unknown_preprocessing: Why `preprocessing` is only a guess, as the rest of a sentence.
         classes: The class names by index, where the source says. One logit has two.
         synsets: ImageNet's ids for `classes`, if those are ImageNet's.
         vocabulary: A language model's vocabulary, as primitives.
@@ -49,12 +51,26 @@ class Weights:
     natural_order: bool = False
     absent: tuple[str, ...] = ()
     headless: str = ""
+    unknown_preprocessing: str = ""
     task: str = "classification"
     targets: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         if self.model == "qrnn" and self.task == "classification":
             object.__setattr__(self, "task", "language")
+
+    @property
+    def preprocessing_refusal(self) -> str:
+        """What to ask of a user who would feed these weights our way, if anything."""
+        return self.unknown_preprocessing and (
+            f"The preprocessing of {self.source} is unknown: it {self.unknown_preprocessing}. "
+            "Give preprocessing.mean and preprocessing.std for pixels in 0–1, such as "
+            "[0.485,0.456,0.406] and [0.229,0.224,0.225] for ImageNet's, or 0 and 1 for none."
+        )
+
+    def check_preprocessing(self) -> None:
+        if self.preprocessing_refusal:
+            raise UserError(self.preprocessing_refusal)
 
     def order_classes(self, names: Iterable[str]) -> list[str]:
         """A data set's class names, in the order that the weights' maker would number them."""

@@ -19,6 +19,7 @@ from zoo.weights import (
     torchvision,
 )
 from zoo.weights.classes import Classes, read_classes
+from zoo.weights.preprocessing import states_scale
 from zoo.weights.record import Notes, Weights
 
 
@@ -122,11 +123,18 @@ def _read_file(model: str | None, path: Path, part: str, options: Mapping[str, A
     model, implied = foreign.choose_model(model, notes, options, path)
     if names.maker(model) == "user" != names.maker(ours.model):  # It may wrap the network.
         wrapped = foreign.read_foreign(ours.state_dict, str(path), notes, model, options)
-        return replace(wrapped, task=ours.task, targets=ours.targets)
+        return replace(
+            wrapped,
+            task=ours.task,
+            targets=ours.targets,
+            unknown_preprocessing=ours.unknown_preprocessing,
+        )
     return replace(ours, model=model, options=implied)
 
 
 def _from_checkpoint(saved: checkpoint.Checkpoint, path: Path) -> Weights:
+    module = saved.config.get("data", {}).get("_target_")
+    unknown = module and not states_scale(saved.config.get("preprocessing") or {})
     return Weights(
         saved.model,
         saved.state_dict,
@@ -137,6 +145,7 @@ def _from_checkpoint(saved: checkpoint.Checkpoint, path: Path) -> Weights:
         classes=saved.classes,
         vocabulary=saved.vocabulary,
         config=saved.config,
+        unknown_preprocessing=f"was trained on the batches of {module}" if unknown else "",
         task=saved.config.get("task", "classification"),
         targets=saved.targets or {},
     )
