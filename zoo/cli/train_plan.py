@@ -29,7 +29,7 @@ _FIXED = (
     *("task", "model.", "weights", "frozen_bn", "freeze", "classes", "preprocessing.", "seed"),
     *("monitor", "optim.name", "optim._target_", "average.mode", "trainer.accumulate_grad_batches"),
     *("data._target_", "data.dataset", "data.batch_size", "data.image_size", "data.fit"),
-    *("data.tokens", "data.steps", "data.max_vocabulary"),
+    *("data.tokens", "data.lowercase", "data.steps", "data.max_vocabulary"),
     *("data.split_seed", "data.val_fraction", "data.test_fraction"),
 )
 _CSV_LOGGER = {"_target_": "lightning.pytorch.loggers.CSVLogger", "name": "csv"}

@@ -12,7 +12,7 @@ from zoo.training.recipe import Recipe
 from zoo.training.task import Task
 from zoo.weights.vocabulary import Vocabulary
 
-_SAMPLE_TOKENS = {"chars": 120, "words": 40}
+_SAMPLE_TOKENS = {"chars": 120, "words": 40, "subwords": 50}
 
 
 class LanguageTask(Task):

@@ -67,3 +67,20 @@ def test_a_resume_on_other_text_is_noticed(tmp_path, caplog):
 def test_a_binary_document_is_named(tmp_path):
     with pytest.raises(UserError, match=r"b\.txt is not a text file"):
         read_corpus(lay_out(tmp_path, a_txt="a", b_txt=b"\x7fELF\2\1\1" + bytes(99)), "chars")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("emma", "the_turing_test"), ("the_last_train", "emma"), ("night_train", "test_pilot")],
+)
+def test_a_title_that_may_name_a_split_is_refused(tmp_path, names):
+    lay_out(tmp_path, **{f"{name}_txt": "ab" * 20 for name in names})
+    with pytest.raises(UserError, match="a document with that word in its title"):
+        read_corpus(tmp_path, "chars")
+    lay_out(tmp_path, a_txt="ab", b_txt="ab", c_txt="ab")
+    assert "train: 5 documents" in read_corpus(tmp_path, "chars").account
+
+
+def test_documents_of_other_types_are_counted_and_named(tmp_path, caplog):
+    read_corpus(lay_out(tmp_path, a_txt="ab" * 20, b_tex="x", c_html="x", d_srt="x"), "chars")
+    assert "Left out 3 files" in caplog.text and "b.tex, c.html, d.srt" in caplog.text

@@ -1,7 +1,8 @@
 """A corpus as one array of token ids for each split."""
 
 import logging
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from zoo.data.encoding import check_encoding
 from zoo.data.split_names import SPLITS
 from zoo.data.text.files import BLOCK, TextReader, find_splits
 from zoo.errors import UserError
-from zoo.weights.vocabulary import UNKNOWN, Lexicon, Vocabulary
+from zoo.weights.vocabulary import UNKNOWN, USUAL_SIZES, Lexicon, Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -35,16 +36,22 @@ class Corpus:
     account: str = ""
 
     def split(self, name: str) -> np.ndarray:
-        if name not in self.splits:
-            raise UserError(f"{self.name} has no {name} split. Add a file named {name}.txt.")
-        if not len(self.splits[name]):
-            raise UserError(f"The {name} split of {self.name} is empty. Give it more text.")
-        return self.splits[name]
+        return _split(self.splits, name, self.name)
 
     def unknown_share(self, name: str) -> float:
         """The share of a split that is the unknown token. A large one flatters the perplexity."""
         ids, unknown = self.split(name), self.vocabulary.unknown
         return sum(int((ids[block] == unknown).sum()) for block in _blocks(ids)) / len(ids)
+
+    def stand_ins(self) -> np.ndarray | None:
+        """For each id, the one that training may put in its place, if `<unk>` needs teaching.
+
+        New text has about as many unseen tokens as the training text has tokens that occur once.
+        """
+        unknown, counts = self.vocabulary.unknown, _count(self.split("train"), len(self.vocabulary))
+        if unknown is None or counts[unknown]:
+            return None
+        return np.where(counts == 1, unknown, np.arange(len(counts)))
 
 
 def read_corpus(
@@ -53,6 +60,7 @@ def read_corpus(
     *,
     vocabulary: Vocabulary | None = None,
     max_vocabulary: int | None = None,
+    lowercase: bool = False,
     encoding: str | None = None,
     whole: bool = False,
 ) -> Corpus:
@@ -62,24 +70,37 @@ def read_corpus(
     split: all of it serves as the validation text and as the test text.
     """
     check_encoding(encoding)
+    lowercase = vocabulary.lowercase if vocabulary else lowercase
     lexicon = Lexicon(unit)
-    name, splits, account = _number(root, lexicon, encoding)
+    # Subwords are learned from the training text alone, so their text is divided first.
+    gather: Callable[[Iterable[str]], Any] = "".join if unit == "subwords" else lexicon.number
+    name, splits, account = _read(
+        root, encoding, lambda blocks: gather(map(str.lower, blocks) if lowercase else blocks)
+    )
     if whole and list(splits) == ["train"]:
         splits = dict.fromkeys(("val", "test"), splits["train"])
     elif "train" in splits and "val" not in splits:
         missing = " and ".join(key for key in ("val", "test") if key not in splits)
         splits, account = _hold_out(splits), f"{account}; {missing}: the end of the training text"
-    corpus = Corpus(name, Vocabulary(unit, []), splits)
-    tokens = lexicon.tokens
-    if vocabulary is None:
-        vocabulary = Vocabulary(unit, _known_tokens(corpus.split("train"), tokens, max_vocabulary))
-    table = vocabulary.encode(tokens)
-    splits = {key: _look_up(table, ids) for key, ids in splits.items()}
+    limit = max_vocabulary or USUAL_SIZES[unit]
+    if unit == "subwords":
+        vocabulary = vocabulary or Vocabulary.learn(
+            unit, _pieces(_split(splits, "train", name)), limit, lowercase
+        )
+        splits = {key: _encode(vocabulary, text) for key, text in splits.items()}
+    else:
+        tokens = lexicon.tokens
+        vocabulary = vocabulary or Vocabulary(
+            unit, _known_tokens(_split(splits, "train", name), tokens, limit), lowercase
+        )
+        table = vocabulary.encode(tokens)
+        splits = {key: _look_up(table, ids) for key, ids in splits.items()}
     corpus = Corpus(name, vocabulary, splits, account)
     for key in SPLITS:
         if len(splits.get(key, ())) and (share := corpus.unknown_share(key)) > _LARGE_UNKNOWN_SHARE:
             log.warning(
-                "%.0f%% of the %s text is %s, which is easy to predict: it flatters perplexity.",
+                "%.0f%% of the %s text is %s, and perplexity does not ask which word that stands "
+                "for. data.tokens=subwords has no unknown token.",
                 *(100 * share, key, UNKNOWN),
             )
             break
@@ -101,7 +122,7 @@ def recover_vocabulary(
             "Set data.root to the folder of the corpus that they were trained on."
         )
     lexicon = Lexicon("words")
-    _number(root, lexicon, None)
+    _read(root, None, lexicon.number)
     if len(tokens := lexicon.tokens) != size:
         raise UserError(
             f"The weights know {size:,} words and {root} has {len(tokens):,}. They come without "
@@ -110,18 +131,18 @@ def recover_vocabulary(
     return Vocabulary("words", tokens)
 
 
-def _number(
-    root: str | Path | None, lexicon: Lexicon, encoding: str | None
-) -> tuple[str, dict[str, np.ndarray], str]:
-    """The corpus's name, the ids of each split, and which files gave them."""
+def _read(
+    root: str | Path | None, encoding: str | None, gather: Callable[[Iterable[str]], Any]
+) -> tuple[str, dict[str, Any], str]:
+    """The corpus's name, what `gather` makes of each split's text, and which files gave it."""
     if root is None:
         from pydoc_data.topics import topics
 
-        return "Python's help topics", {"train": lexicon.number(topics.values())}, "train: built in"
+        return "Python's help topics", {"train": gather(topics.values())}, "train: built in"
     splits, accounts = {}, []
     for key, paths in find_splits(Path(root)).items():
         reader = TextReader(encoding)
-        splits[key] = lexicon.number(reader.blocks(paths))
+        splits[key] = gather(reader.blocks(paths))
         files = f"{len(paths):,} documents" if paths[1:] else paths[0].name
         counts = reader.encodings.most_common()
         encodings = ", ".join(f"{n:,} in {name}" if counts[1:] else name for name, n in counts)
@@ -129,26 +150,48 @@ def _number(
     return str(root), splits, "; ".join(accounts)
 
 
-def _hold_out(splits: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _split(splits: Mapping[str, Any], name: str, corpus: str) -> Any:
+    if name not in splits:
+        raise UserError(f"{corpus} has no {name} split. Add a file named {name}.txt.")
+    if not len(splits[name]):
+        raise UserError(f"The {name} split of {corpus} is empty. Give it more text.")
+    return splits[name]
+
+
+def _hold_out(splits: dict[str, Any]) -> dict[str, Any]:
     """Cut the missing splits from the end of the training text."""
     splits = dict(splits)
     size = min(int(len(splits["train"]) * HELD_OUT_SHARE), HELD_OUT_LIMIT)
     for name in ("test", "val"):
         if name not in splits:
-            splits["train"], splits[name] = np.split(splits["train"], [len(splits["train"]) - size])
+            train, cut = splits["train"], len(splits["train"]) - size
+            splits["train"], splits[name] = train[:cut], train[cut:]
     return splits
 
 
-def _known_tokens(train: np.ndarray, tokens: list[str], limit: int | None) -> list[str]:
+def _known_tokens(train: np.ndarray, tokens: list[str], limit: int) -> list[str]:
     """The training text's tokens, or its most frequent ones, and the unknown token."""
-    counts = np.zeros(len(tokens), np.int64)
-    for block in _blocks(train):
-        counts += np.bincount(train[block], minlength=len(tokens))
+    counts = _count(train, len(tokens))
     frequent = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)][:limit]
     if UNKNOWN in (known := [tokens[index] for index in np.sort(frequent)]):
         return known
-    room = None if limit is None else limit - 1
-    return [*(tokens[index] for index in np.sort(frequent[:room])), UNKNOWN]
+    return [*(tokens[index] for index in np.sort(frequent[: limit - 1])), UNKNOWN]
+
+
+def _count(ids: np.ndarray, size: int) -> np.ndarray:
+    counts = np.zeros(size, np.int64)
+    for block in _blocks(ids):
+        counts += np.bincount(ids[block], minlength=size)
+    return counts
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Short enough for the tokenizer's threads to share, and cut where a word ends."""
+    return (piece[0] for piece in re.finditer(r"(?s).{1,1000}\S{0,1000}", text))
+
+
+def _encode(vocabulary: Vocabulary, text: str) -> np.ndarray:
+    return np.concatenate([vocabulary.encode([]), *vocabulary.encode_texts(_pieces(text))])
 
 
 def _look_up(table: np.ndarray, ids: np.ndarray) -> np.ndarray:

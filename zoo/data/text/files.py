@@ -30,8 +30,14 @@ def find_splits(root: Path) -> dict[str, list[Path]]:
     files = [Path(entry.path) for entry in walk_files(str(root))]
     texts = list(filter(_is_text, files))
     if not texts:
-        others = f" Name one, such as {min(files).name}, as data.root." if files else ""
-        raise UserError(f"{root} has no .txt or .md files.{others}")
+        mend = f" Name one, such as {min(files).name}, as data.root." if files else ""
+        raise UserError(f"{root} has no .txt or .md files.{mend}")
+    if others := sorted(set(files).difference(texts)):
+        logger.warning(
+            "Left out %d files that are not plain text by their names, such as %s. To read one, "
+            "end its name in .txt.",
+            *(len(others), ", ".join(str(path.relative_to(root)) for path in others[:3])),
+        )
     notes = [path for path in texts if path.parent == root and path.stem.lower() in _NOTES]
     # A stable shuffle, so that the end that is held out is no one author or year.
     documents = sorted(
@@ -101,8 +107,21 @@ def _split_entries(root: Path, names: list[str]) -> dict[str, str]:
         bare = Path(name).stem if Path(name).suffix.lower() in _TEXT_SUFFIXES else name
         if parsed := parse_split(bare):
             named[name] = parsed
-    if 2 * len(named) < len(names) and not are_paired(list(named.values())):
-        named = {name: parsed for name, parsed in named.items() if not parsed.qualifiers}
+    titled = [name for name, parsed in named.items() if parsed.qualifiers]
+    if titled and not are_paired(list(named.values())):
+        plain = {name: parsed for name, parsed in named.items() if name not in titled}
+        if 2 * len(named) < len(names):
+            named = plain
+        elif names[1:] and not any(parsed.split == "train" for parsed in plain.values()):
+            # Where only the training text has a title, it makes no difference.
+            for name in titled:
+                if named[name].split != "train" or len(named) < len(names):
+                    split = named[name].split
+                    raise UserError(
+                        f"Is {root / name} the {split} split, or a document with that word in its "
+                        f"title? Rename it to {split}.txt, or move the documents into a folder "
+                        "named train."
+                    )
     found = {}
     for split in SPLITS:
         rivals = [name for name, parsed in named.items() if parsed.split == split]

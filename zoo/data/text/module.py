@@ -22,24 +22,27 @@ class TextData(DigestedData):
         self,
         root: str | Path | None = None,
         tokens: str | None = None,
-        batch_size: int = 32,
-        steps: int = 64,
+        batch_size: int = TextOptions.batch_size,
+        steps: int = TextOptions.steps,
         max_vocabulary: int | None = None,
         encoding: str | None = None,
         vocabulary: Vocabulary | None = None,
+        lowercase: bool | None = None,
     ) -> None:
         super().__init__()
-        TextOptions(root, tokens, batch_size, steps, max_vocabulary, encoding)  # type: ignore[arg-type]
-        if vocabulary and tokens not in (None, vocabulary.unit):
-            raise UserError(f"These weights were trained on {vocabulary.unit}: drop data.tokens.")
+        TextOptions(root, tokens, batch_size, steps, max_vocabulary, encoding, lowercase)  # type: ignore[arg-type]
+        if vocabulary:
+            vocabulary.check_keys(tokens, lowercase)
         self.corpus = read_corpus(
             root,
             vocabulary.unit if vocabulary else tokens or "chars",
             vocabulary=vocabulary,
             max_vocabulary=max_vocabulary,
+            lowercase=bool(lowercase),
             encoding=encoding,
         )
         self.vocabulary = self.corpus.vocabulary
+        self._stand_ins = self.corpus.stand_ins()
         self.batch_size = batch_size
         self.steps = steps
         self._streams = self._cut_streams(torch.device("cpu"), 0, 1)
@@ -85,6 +88,7 @@ class TextData(DigestedData):
     def _cut_streams(self, device: torch.device, rank: int, world_size: int) -> TrainingStreams:
         ids = self.corpus.split("train")
         streams = TrainingStreams(ids, self.batch_size, self.steps, device, rank, world_size)
+        streams.stand_ins = self._stand_ins
         if not len(streams):
             raise UserError(
                 f"{self.corpus.name} leaves {len(ids):,} {self.vocabulary.unit} to train on, and "

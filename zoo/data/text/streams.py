@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zoo.data.randomness import derive, uniform
 from zoo.weights.vocabulary import Vocabulary
 
 Batch = tuple[Tensor, Tensor]
@@ -21,6 +22,7 @@ class TrainingStreams:
 
     Each column of a batch continues the same column of the batch before. Every epoch starts
     at another offset, so that the cuts between batches, and the few tokens left over, move.
+    `stand_ins` gives for each id the one that replaces it in half of the epochs.
     """
 
     ids: np.ndarray
@@ -31,6 +33,7 @@ class TrainingStreams:
     world_size: int = 1
     epoch: int = 0
     first_batch: int = 0
+    stand_ins: np.ndarray | None = None
 
     def __len__(self) -> int:
         return self._stretch // self.steps
@@ -44,8 +47,17 @@ class TrainingStreams:
         for first in range(self.first_batch, len(self), per_upload):
             last = min(first + per_upload, len(self))
             rows = np.arange(first * self.steps, last * self.steps + 1)
-            block = _upload(self.ids[rows[:, None] + starts], self.device)
+            block = _upload(self._take(rows[:, None] + starts), self.device)
             yield from zip(block[:-1].split(self.steps), block[1:].split(self.steps), strict=True)
+
+    def _take(self, places: np.ndarray) -> np.ndarray:
+        ids = self.ids[places]
+        if self.stand_ins is None:
+            return ids
+        others = self.stand_ins[ids]
+        rare = others != ids
+        rare[rare] = uniform(derive(self.epoch, "unknown"), places[rare], 1)[0] < 0.5
+        return np.where(rare, others, ids)
 
     @property
     def _stretch(self) -> int:
