@@ -17,7 +17,7 @@ val_fraction: 0.1   # held out of each class where there is no val folder
 test_fraction: 0.0  # likewise for test
 split_seed: 0
 
-image_size: null    # the weights' size; else 224 for folders and 32 for the small sets
+image_size: null    # one side or [height,width]; by default the weights', else 224 for folders and 32 for the small sets
 fit: null           # crop (the central square), squash or pad (the whole picture); by default the weights'
 bit_depth: null     # the bits that 16-bit or float pictures use, such as 12
 alpha: null         # white (the default) or grey behind transparency, or ignore a fourth band

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from zoo.ops.checks.harness import Case
-from zoo.ops.image.crop_resize import crop_resize
+from zoo.ops.image.crop_resize import Size, crop_resize
 from zoo.ops.image.recolour import recolour_
 from zoo.ops.image.resize import resize
 
@@ -24,17 +24,17 @@ _WINDOWS = (
 )
 
 
-def _resize_case(interpolation: str) -> Case:
+def _resize_case(interpolation: str, size: Size) -> Case:
     def constants() -> list[Tensor]:
         return [torch.randint(256, (10364,), dtype=torch.uint8), torch.tensor(_WINDOWS)]
 
     def call(_: Tensor, pixels: Tensor, windows: Tensor) -> Tensor:
-        return resize(pixels, windows, 17, 4, interpolation)
+        return resize(pixels, windows, size, 4, interpolation)
 
     return Case(f"resize {interpolation}", call, lambda: [torch.zeros(1)], constants=constants)
 
 
-def _crop_case(size: int, bgr: bool) -> Case:
+def _crop_case(size: Size, bgr: bool) -> Case:
     def constants() -> list[Tensor]:
         pixels = torch.randint(256, (10364,), dtype=torch.uint8)
         return [pixels, torch.tensor(_CROPS), (1 + torch.rand(3)) / 100, -torch.rand(3)]
@@ -48,9 +48,9 @@ def _crop_case(size: int, bgr: bool) -> Case:
 
 CASES = [
     _crop_case(17, bgr=False),
-    _crop_case(8, bgr=True),
-    _resize_case("bicubic"),
-    _resize_case("bilinear"),
+    _crop_case((5, 23), bgr=True),
+    _resize_case("bicubic", 17),
+    _resize_case("bilinear", (19, 7)),
     Case(
         "recolour",
         lambda _, pixels: recolour_(pixels.clone()),

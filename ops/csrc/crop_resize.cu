@@ -60,7 +60,8 @@ struct CropResizeParams {
   void* out;
   int64_t bytes;
   int64_t images;
-  int size;
+  int height;
+  int width;
   bool bgr;
 };
 
@@ -70,18 +71,18 @@ __global__ void __launch_bounds__(kThreads)
   await_inputs();
   const int64_t image = blockIdx.x / blocks_per_image;
   const int pixel = blockIdx.x % blocks_per_image * kThreads + threadIdx.x;
-  if (pixel >= p.size * p.size) return;
-  T* out = static_cast<T*>(p.out) + (image * p.size * p.size + pixel) * 3;
+  if (pixel >= p.height * p.width) return;
+  T* out = static_cast<T*>(p.out) + (image * p.height * p.width + pixel) * 3;
   const Crop crop = reinterpret_cast<const Crop*>(p.crops)[image];
   if (!crop.lies_within(p.bytes)) {
     out[0] = out[1] = out[2] = static_cast<T>(bit_cast<float>(0x7fc00000));
     return;
   }
 
-  const int x = crop.flips & 1 ? p.size - 1 - pixel % p.size : pixel % p.size;
-  const int y = crop.flips & 2 ? p.size - 1 - pixel / p.size : pixel / p.size;
-  const Window down(y, p.size, crop.rows, crop.top, crop.height);
-  const Window across(x, p.size, crop.columns, crop.left, crop.width);
+  const int x = crop.flips & 1 ? p.width - 1 - pixel % p.width : pixel % p.width;
+  const int y = crop.flips & 2 ? p.height - 1 - pixel / p.width : pixel / p.width;
+  const Window down(y, p.height, crop.rows, crop.top, crop.height);
+  const Window across(x, p.width, crop.columns, crop.left, crop.width);
   const int64_t next_channel = p.bgr ? -crop.channel_stride : crop.channel_stride;
   const uint8_t* picture = p.pixels + crop.offset + (p.bgr ? 2 * crop.channel_stride : 0);
   float sum[3] = {};
@@ -103,7 +104,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <typename T>
 void crop_resize(const CropResizeParams& p, const Context& context) {
-  const int blocks_per_image = ceil_div(p.size * p.size, kThreads);
+  const int blocks_per_image = ceil_div(p.height * p.width, kThreads);
   launch(crop_resize_kernel<T>, dim3(p.images * blocks_per_image), dim3(kThreads), context, p,
          blocks_per_image);
 }

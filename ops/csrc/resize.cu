@@ -1,4 +1,4 @@
-// Pillow's resize of uint8 pictures, to the bit, for a square window of the result.
+// Pillow's resize of uint8 pictures, to the bit, for a window of the result.
 //
 // The first kernel gives a thread one row or column of a window, and works out its filter. In the
 // second a block takes consecutive pixels of one window, and a thread one pixel's three channels.
@@ -40,11 +40,13 @@ struct Window {
 struct ResizeParams {
   const uint8_t* pixels;
   const int64_t* windows;
-  int* filters;  // (images, 2, 2 + taps, size): each filter's first tap, its count, and its weights
+  // (images, 2 + taps, height + width): each filter's first tap, its count, and its weights
+  int* filters;
   uint8_t* out;
   int64_t bytes;
   int64_t images;
-  int size;
+  int height;
+  int width;
   int taps;
   bool cubic;
   bool antialias;
@@ -56,8 +58,10 @@ struct Filter {
   int* entries;
   int step;
 
-  __device__ Filter(const ResizeParams& p, int64_t image, int axis, int position)
-      : entries(p.filters + (2 * image + axis) * (2 + p.taps) * p.size + position), step(p.size) {}
+  // The rows' filters come first, then the columns'.
+  __device__ Filter(const ResizeParams& p, int64_t image, int line)
+      : entries(p.filters + image * (2 + p.taps) * (p.height + p.width) + line),
+        step(p.height + p.width) {}
   __device__ int& first() const { return entries[0]; }
   __device__ int& count() const { return entries[step]; }
   __device__ int& weight(int tap) const { return entries[(2 + tap) * int64_t{step}]; }
@@ -113,14 +117,14 @@ __device__ void make_plain(Filter filter, int position, int length, int resized,
 __global__ void __launch_bounds__(kThreads) resize_filters_kernel(const ResizeParams p) {
   await_inputs();
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const int64_t image = index / (2 * p.size);
+  const int64_t image = index / (p.height + p.width);
   if (image >= p.images) return;
-  const int axis = index / p.size % 2;
-  const Filter filter(p, image, axis, index % p.size);
+  const int line = index % (p.height + p.width), axis = line >= p.height;
+  const Filter filter(p, image, line);
   const Window& window = reinterpret_cast<const Window*>(p.windows)[image];
   filter.first() = filter.count() = 0;
   if (!window.lies_within(p.bytes)) return;
-  const int position = window.origin[axis] + index % p.size;
+  const int position = window.origin[axis] + line - axis * p.height;
   const int length = window.length[axis], resized = window.resized[axis];
   if (position < 0 || position >= resized) return;
   p.antialias ? make_antialiased(filter, position, length, resized, p)
@@ -139,11 +143,11 @@ __global__ void __launch_bounds__(kThreads)
   await_inputs();
   const int64_t image = blockIdx.x / blocks_per_image;
   const int pixel = blockIdx.x % blocks_per_image * kThreads + threadIdx.x;
-  if (pixel >= p.size * p.size) return;
+  if (pixel >= p.height * p.width) return;
   const Window& window = reinterpret_cast<const Window*>(p.windows)[image];
   const int64_t next_pixel = window.pixel_stride, next_row = window.length[1] * next_pixel;
   const int64_t next_channel = window.channel_stride;
-  const Filter down(p, image, 0, pixel / p.size), across(p, image, 1, pixel % p.size);
+  const Filter down(p, image, pixel / p.width), across(p, image, p.height + pixel % p.width);
   const int64_t corner = window.offset + down.first() * next_row + across.first() * next_pixel;
   const bool down_first = p.tall_down_first && window.is_tall();
   const Filter inner = down_first ? down : across, outer = down_first ? across : down;
@@ -171,7 +175,7 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
   }
-  uint8_t* out = p.out + (image * p.size * p.size + pixel) * 3;
+  uint8_t* out = p.out + (image * p.height * p.width + pixel) * 3;
 #pragma unroll
   for (int c = 0; c < 3; ++c) {
     if constexpr (kAntialias) {
@@ -184,9 +188,9 @@ __global__ void __launch_bounds__(kThreads)
 
 template <typename>
 void resize(const ResizeParams& p, const Context& context) {
-  launch(resize_filters_kernel, dim3(ceil_div(p.images * 2 * p.size, kThreads)), dim3(kThreads),
-         context, p);
-  const int blocks_per_image = ceil_div(p.size * p.size, kThreads);
+  launch(resize_filters_kernel, dim3(ceil_div(p.images * (p.height + p.width), kThreads)),
+         dim3(kThreads), context, p);
+  const int blocks_per_image = ceil_div(p.height * p.width, kThreads);
   launch(p.antialias ? resize_kernel<true> : resize_kernel<false>,
          dim3(p.images * blocks_per_image), dim3(kThreads), context, p, blocks_per_image);
 }

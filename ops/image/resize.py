@@ -8,6 +8,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from zoo.ops.image.crop_resize import Size, sides
 from zoo.ops.runtime.backend import use_kernels
 from zoo.ops.runtime.binding import Kernel
 
@@ -21,7 +22,7 @@ _kernel = Kernel("resize", "resize")
 
 
 def resize_picture(
-    picture: Image.Image, window: list[int], size: int, interpolation: str, antialias: bool
+    picture: Image.Image, window: list[int], size: Size, interpolation: str, antialias: bool
 ) -> Image.Image:
     """`resize` for one picture, on the CPU. `window` is the last four columns of its row."""
     height, width, top, left = window
@@ -31,14 +32,15 @@ def resize_picture(
         batch = torch.from_numpy(np.array(picture.convert("RGB"))).permute(2, 0, 1)[None]
         batch = F.interpolate(batch.float(), (height, width), mode=interpolation)
         picture = Image.fromarray(batch[0].permute(1, 2, 0).round().clamp(0, 255).byte().numpy())
-    return picture.crop((left, top, left + size, top + size))
+    rows, columns = sides(size)
+    return picture.crop((left, top, left + columns, top + rows))
 
 
 def resize_reference(
-    pixels: Tensor, windows: Tensor, size: int, interpolation: str, antialias: bool
+    pixels: Tensor, windows: Tensor, size: Size, interpolation: str, antialias: bool
 ) -> Tensor:
     host = pixels.cpu().contiguous()
-    out = np.empty((len(windows), size, size, 3), np.uint8)
+    out = np.empty((len(windows), *sides(size), 3), np.uint8)
     for i, (offset, height, width, step, channel_step, *window) in enumerate(windows.tolist()):
         values = host[offset:].as_strided((height, width, 3), (width * step, step, channel_step))
         picture = Image.fromarray(values.contiguous().numpy())
@@ -49,12 +51,12 @@ def resize_reference(
 def resize(
     pixels: Tensor,
     windows: Tensor,
-    size: int,
+    size: Size,
     shrink: float,
     interpolation: str = "bilinear",
     antialias: bool = True,
 ) -> Tensor:
-    """A square window of each picture's resized form, as uint8 (N, size, size, 3).
+    """A window of each picture's resized form, as uint8 (N, *size, 3).
 
     `pixels` is flat uint8. Each of the N rows of `windows` (int64) gives a picture's offset,
     height, width, pixel stride and channel stride, as for `crop_resize`, then the height and width
@@ -72,22 +74,24 @@ def resize(
         raise ValueError(f"windows must be int64 (N, 9), not {windows.dtype} {windows.shape}.")
     if interpolation not in SUPPORTS:
         raise ValueError(f"interpolation must be bilinear or bicubic, not {interpolation}.")
-    if not (0 < size <= 1 << 15 and 0 < shrink <= 1 << 24):
-        raise ValueError(f"size must be from 1 to 32768 and shrink positive, not {size}, {shrink}.")
+    if not 0 < shrink <= 1 << 24:
+        raise ValueError(f"shrink must be positive, not {shrink}.")
+    height, width = sides(size)
     if not use_kernels(pixels):
         return resize_reference(pixels, windows, size, interpolation, antialias)
     images = windows.shape[0]
     taps = 2 * math.ceil(SUPPORTS[interpolation] * (max(shrink, 1) if antialias else 1)) + 1
-    out = pixels.new_empty(images, size, size, 3)
+    out = pixels.new_empty(images, height, width, 3)
     _kernel(
         torch.float32,
         pixels=pixels,
         windows=windows,
-        filters=pixels.new_empty(images, 2, 2 + taps, size, dtype=torch.int32),
+        filters=pixels.new_empty(images, 2 + taps, height + width, dtype=torch.int32),
         out=out,
         bytes=pixels.shape[0],
         images=images,
-        size=size,
+        height=height,
+        width=width,
         taps=taps,
         cubic=interpolation == "bicubic",
         antialias=antialias,

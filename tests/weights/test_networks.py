@@ -141,7 +141,7 @@ def test_without_timm(monkeypatch):
 def test_a_network_that_does_not_suit_the_data(name, message):
     model = create(name, 3)
     with pytest.raises(UserError, match=message):
-        networks.check_fit(model, 32, 3)
+        networks.check_fit(model, (32, 32), 3)
     assert all(module.training for module in model.modules())
 
 

@@ -134,7 +134,7 @@ def score_pictures(
     trainer: Trainer,
 ) -> Evaluation:
     assert weights.preprocessing
-    trained_size = weights.preprocessing.size
+    trained = weights.preprocessing
     split, outputs = config["split"], weights.options["num_classes"]
     if "_target_" in source.keys:
         data, preprocessing = _users_data(source.keys, config, trainer), weights.preprocessing
@@ -142,9 +142,10 @@ def score_pictures(
         weights.check_preprocessing()
         data = _image_data(weights, source, trainer.strategy.root_device)
         weights, preprocessing = replace(weights, classes=data.classes), data.preprocessing
-        if (size := preprocessing.size) != trained_size:
-            check_fit(model, size, outputs)
-            log.warning("These weights expect %d px, not %d.", trained_size, size)
+        if preprocessing.shape != trained.shape:
+            check_fit(model, preprocessing.shape, outputs)
+            sizes = trained.describe_size(), preprocessing.describe_size()
+            log.warning("These weights expect %s, not %s.", *sizes)
         log.info("Data: %s", data.describe(split))
     task = ImageTask(model, Recipe(dtype=dtype), targets_of(weights), preprocessing)
     result = evaluate_pictures(task, data, split, config["trainer"], source.own)

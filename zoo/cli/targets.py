@@ -104,7 +104,9 @@ def loggers(config: Config, folder: Path, runs: Mapping[str, str]) -> list[Logge
     return made
 
 
-def own_data(section: Config, trainer: Trainer, stage: str) -> tuple[Any, list[str] | None, int]:
+def own_data(
+    section: Config, trainer: Trainer, stage: str
+) -> tuple[Any, list[str] | None, list[int]]:
     """A user's data module, set up for `stage`, with its class names and its images' size."""
     data = build("data", section, LightningDataModule)
     data.trainer = trainer
@@ -130,7 +132,7 @@ def own_data(section: Config, trainer: Trainer, stage: str) -> tuple[Any, list[s
         )
     classes, count = getattr(data, "classes", None), getattr(data, "num_classes", None)
     classes = range(count) if classes is None and count else classes
-    return data, None if classes is None else list(map(str, classes)), min(batch[0].shape[2:])
+    return data, None if classes is None else list(map(str, classes)), list(batch[0].shape[2:])
 
 
 def _is_labelled(batch: Any) -> bool:

@@ -117,7 +117,7 @@ def image_task(
     model, options = assemble(
         name, weights, frozen_bn=config["frozen_bn"], classes=classes, **options
     )
-    networks.check_fit(model, preprocessing.size, len(classes))
+    networks.check_fit(model, preprocessing.shape, len(classes))
     if config["freeze"]:
         freeze(model, config["freeze"])
     outputs = TASKS[config["task"]].code("targets")(
@@ -140,10 +140,10 @@ def _own_data(
             "classes=[cat,dog] or model.num_classes=."
         )
     log.info(
-        "Data: %s, in %d classes, at %d px. A resume replays its epoch so far, and may not give "
-        "the bits of an unbroken run. Its transforms are not recorded, so predict and export "
+        "Data: %s, in %d classes, at %d×%d px. A resume replays its epoch so far, and may not "
+        "give the bits of an unbroken run. Its transforms are not recorded, so predict and export "
         "need preprocessing.mean and preprocessing.std, here or there.",
-        *(name, len(classes), size),
+        *(name, len(classes), *size),
     )
     if trainer.world_size > 1:
         log.warning("Lightning's sampler may count a few validation samples twice.")

@@ -42,7 +42,7 @@ def load_trained(config: Config, keep_one_logit: bool = False) -> tuple[nn.Modul
     weights = replace(weights, frozen_bn=bool(config.get("frozen_bn") or weights.frozen_bn))
     model, options = restore(weights, **options)
     if weights.preprocessing:
-        check_fit(model, weights.preprocessing.size, options["num_classes"])
+        check_fit(model, weights.preprocessing.shape, options["num_classes"])
     return model, replace(weights, options=options)
 
 

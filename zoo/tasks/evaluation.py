@@ -115,7 +115,7 @@ def evaluate_pictures(
 
 def _warm_up(task: ImageTask, batch_size: int) -> None:
     """A blank batch loads the kernels while the loader starts."""
-    size = task.preprocessing.size
-    blank = torch.zeros(batch_size, size, size, 3, device=task.device, dtype=task.recipe.dtype)
+    shape = batch_size, *task.preprocessing.shape, 3
+    blank = torch.zeros(shape, device=task.device, dtype=task.recipe.dtype)
     with torch.no_grad(), task.precision():
         task.eval()(blank.permute(0, 3, 1, 2))

@@ -37,7 +37,7 @@ class ImageTask(SupervisedTask):
         objective: Objective | None = None,
         criterion: Criterion | None = None,
     ) -> None:
-        model = fastest_layout(model, preprocessing.size)
+        model = fastest_layout(model, preprocessing.shape)
         super().__init__(model, recipe, targets, objective, criterion)
         self.preprocessing = preprocessing
         alphas = {v2.MixUp: self.objective.mixup, v2.CutMix: self.objective.cutmix}

@@ -12,13 +12,13 @@ from zoo.ops import kernels
 _LANES = 16
 
 
-def fastest_layout(model: nn.Module, size: int) -> nn.Module:
+def fastest_layout(model: nn.Module, shape: tuple[int, int]) -> nn.Module:
     """Put `model` in channels_last, unless it flattens with `view`, which that layout cannot do.
 
-    Such a model keeps torch's default layout, and its pictures of `size` pixels are converted.
+    Such a model keeps torch's default layout, and its pictures of that `shape` are converted.
     """
     model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if not isinstance(model, ImageModel) and _views_a_map(model, size):
+    if not isinstance(model, ImageModel) and _views_a_map(model, shape):
         _keep_contiguous(model)
     return model
 
@@ -41,9 +41,9 @@ def _keep_contiguous(module: nn.Module) -> None:
     module.register_forward_pre_hook(_contiguous)
 
 
-def _views_a_map(model: nn.Module, size: int) -> bool:
+def _views_a_map(model: nn.Module, shape: tuple[int, int]) -> bool:
     like = next(model.parameters(), torch.empty(0))
-    images = like.new_zeros(2, 3, size, size).contiguous(memory_format=torch.channels_last)
+    images = like.new_zeros(2, 3, *shape).contiguous(memory_format=torch.channels_last)
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     devices = [like.device] if like.is_cuda else []
     try:

@@ -96,7 +96,7 @@ def predict(
     embeddings: bool = False,
 ) -> Iterator[Predicted]:
     """Run `model` on the loader's pictures, and with `flip` on their mirror images too."""
-    model = fastest_layout(model, loader.preprocessing.size).to(loader.device)
+    model = fastest_layout(model, loader.preprocessing.shape).to(loader.device)
     whole = FullBatches(model)
     forward = embedding(model) if embeddings else nullcontext(lambda images: (whole(images), None))
     with closing(loader), forward as run:

@@ -137,7 +137,7 @@ def _interface(model: nn.Module, weights: Weights, steps: int) -> _Interface:
     mean, std = torch.tensor([preprocessing.mean, preprocessing.std])[..., None, None]
 
     def images(batch: int) -> tuple[Tensor, ...]:
-        pixels = torch.rand(batch, 3, preprocessing.size, preprocessing.size, generator=generator)
+        pixels = torch.rand(batch, 3, *preprocessing.shape, generator=generator)
         return ((pixels - mean) / std,)
 
     return _Interface(model, {"images": 0}, ["logits"], images)

@@ -142,20 +142,20 @@ def default_preprocessing(
     return None
 
 
-def check_fit(model: nn.Module, size: int, count: int) -> None:
-    """Refuse a network that does not turn pictures of `size` pixels into `count` logits."""
+def check_fit(model: nn.Module, shape: tuple[int, int], count: int) -> None:
+    """Refuse a network that does not turn pictures of that `shape` into `count` logits."""
     if isinstance(model, ImageModel):
-        if size < model.min_size:
+        if min(shape) < model.min_size:
             raise UserError(f"This model needs data.image_size={model.min_size} or more.")
         return
     modes = {module: module.training for module in model.modules()}
     like = next(model.parameters(), torch.empty(0))
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), kernels("reference"):
-            logits = model.eval()(like.new_zeros(1, 3, size, size))
+            logits = model.eval()(like.new_zeros(1, 3, *shape))
     except (RuntimeError, AssertionError, ValueError, TypeError) as error:
         raise UserError(
-            f"The model fails on a {size}×{size} RGB picture: {first_line(error)}. Set "
+            f"The model fails on a {shape[0]}×{shape[1]} RGB picture: {first_line(error)}. Set "
             "preprocessing.size, or the model's own size, such as model.img_size in timm."
         ) from error
     finally:

@@ -13,7 +13,7 @@ MAX_ASPECT = 32
 
 
 def preprocess(picture: Image.Image, preprocessing: Preprocessing) -> Tensor:
-    """A model's input for one picture: fp32, of shape (3, size, size)."""
+    """A model's input for one picture: fp32, of shape (3, H, W)."""
     pixels = np.array(centre_view(picture.convert("RGB"), preprocessing))
     image = torch.from_numpy(pixels).permute(2, 0, 1)
     scale, bias = normalisation(preprocessing)
@@ -28,10 +28,11 @@ def normalisation(preprocessing: Preprocessing) -> tuple[Tensor, Tensor]:
 
 
 def centre_view(picture: Image.Image, preprocessing: Preprocessing) -> Image.Image:
-    """The square of a picture that a model is evaluated on."""
+    """The part of a picture that a model is evaluated on."""
     short = min(picture.size)
-    if preprocessing.fit == "crop" and max(picture.size) > MAX_ASPECT * short:
-        width, height = (min(side, MAX_ASPECT * short) for side in picture.size)
+    longest = MAX_ASPECT * short * max(preprocessing.shape) // min(preprocessing.shape)
+    if preprocessing.fit == "crop" and max(picture.size) > longest:
+        width, height = (min(side, longest) for side in picture.size)
         left, top = round((picture.width - width) / 2), round((picture.height - height) / 2)
         picture = picture.crop((left, top, left + width, top + height))
     where = window(picture.height, picture.width, preprocessing)
@@ -41,15 +42,18 @@ def centre_view(picture: Image.Image, preprocessing: Preprocessing) -> Image.Ima
 
 
 def window(height: int, width: int, preprocessing: Preprocessing) -> list[int]:
-    """The height and width to resize a picture to, and the top and left of the square in that.
+    """The height and width to resize a picture to, and the top and left of the input in that.
 
     The rounding is torchvision's and timm's.
     """
-    size, sides = preprocessing.size, [height, width]
+    shape, sides = preprocessing.shape, [height, width]
+    # The axis on which the picture is relatively the shorter.
+    short = int(width * shape[0] < height * shape[1])
     if preprocessing.fit == "squash":
-        sides = [size, size]
+        sides = list(shape)
     elif preprocessing.fit == "pad":
-        sides = [max(round(size * side / max(sides)), 1) for side in sides]
+        sides = [max(round(shape[1 - short] * side / sides[1 - short]), 1) for side in sides]
     else:
-        sides = [preprocessing.resize * side // min(sides) for side in sides]
-    return [*sides, *(round((side - size) / 2) for side in sides)]
+        covered = preprocessing.resize * shape[short] // min(shape)
+        sides = [covered * side // sides[short] for side in sides]
+    return [*sides, *(round((side - size) / 2) for side, size in zip(sides, shape, strict=True))]

@@ -62,7 +62,7 @@ def recorded_preprocessing(
                 sorted(values),
             )
     keys = {field: values.pop() for field, values in found.items() if len(values) == 1}
-    if keys.get("resize", math.inf) < keys.get("size", base.size):
+    if keys.get("resize", math.inf) < keys.get("size", min(base.shape)):
         del keys["resize"]
     if max(keys.get("mean", [0])) > 1:  # They are for pixels in 0–255.
         keys |= {k: [v / 255 for v in keys.get(k, [1] * 3)] for k in ("mean", "std")}

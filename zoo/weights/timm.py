@@ -104,9 +104,11 @@ def describe(weights: Weights) -> dict[str, Any] | None:
     # timm cannot reverse the channels, and it pads with the mean colour where we pad with black.
     if not (theirs or same) or steps is None or steps.bgr or steps.fit == "pad":
         return None
+    if weights.task == "regression":  # timm would leave the outputs standardised.
+        return None
     usual = _defaults(weights.model) if theirs else {"first_conv": "conv1", "classifier": "fc"}
-    share = steps.size / steps.resize if steps.fit == "crop" else 1.0
-    if steps.fit == "crop" and math.floor(steps.size / share) < steps.resize:
+    share = min(steps.shape) / steps.resize if steps.fit == "crop" else 1.0
+    if steps.fit == "crop" and math.floor(min(steps.shape) / share) < steps.resize:
         share = math.nextafter(share, 0)
     count = weights.options["num_classes"]
     config = {
@@ -115,7 +117,7 @@ def describe(weights: Weights) -> dict[str, Any] | None:
         "label_names": weights.classes if len(weights.classes or ()) == count else None,
         "model_args": options,
         "pretrained_cfg": {
-            "input_size": [3, steps.size, steps.size],
+            "input_size": [3, *steps.shape],
             "fixed_input_size": usual.get("fixed_input_size", False),
             # The layers that timm replaces for another `in_chans` or `num_classes`.
             **{key: usual.get(key) for key in ("first_conv", "classifier")},

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Transform:
-    """From a picture or its path to a model's (3, size, size) input, as `zoo predict` does it."""
+    """From a picture or its path to a model's (3, H, W) input, as `zoo predict` does it."""
 
     preprocessing: Preprocessing
     refusal: str = ""

@@ -21,8 +21,8 @@ def test_the_reference_is_torchvisions_resized_crop(box):
     picture = torch.randint(256, (3, 35, 47), dtype=torch.uint8)
     scale, bias = torch.rand(3), torch.rand(3)
     crops = torch.tensor([[0, 35, 47, 1, 35 * 47, *box, 1]])
-    actual = crop_resize_reference(picture.flatten(), crops, scale, bias, 12, bgr=True)
-    expected = vision.resized_crop(picture.float(), *box, [12, 12]).flip(0, 2)
+    actual = crop_resize_reference(picture.flatten(), crops, scale, bias, (12, 9), bgr=True)
+    expected = vision.resized_crop(picture.float(), *box, [12, 9]).flip(0, 2)
     expected = expected * scale.view(3, 1, 1) + bias.view(3, 1, 1)
     torch.testing.assert_close(actual[0], expected, rtol=1e-4, atol=1e-3)
 

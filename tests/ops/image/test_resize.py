@@ -32,14 +32,15 @@ def run(device, pixels, windows, size, *options):
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
-def test_the_bits_are_pillows(kernel_device, interpolation):
-    pictures, pixels, windows = draw(0, 120, 19)
-    actual = run(kernel_device, pixels, windows, 19, interpolation).numpy()
+@pytest.mark.parametrize("size", [(19, 19), (7, 31)])
+def test_the_bits_are_pillows(kernel_device, interpolation, size):
+    pictures, pixels, windows = draw(0, 80, 19)
+    actual = run(kernel_device, pixels, windows, size, interpolation).numpy()
     for picture, window, ours in zip(pictures, windows.tolist(), actual, strict=True):
         height, width, top, left = window[5:]
         resampling = Image.Resampling[interpolation.upper()]
         resized = Image.fromarray(picture).resize((width, height), resampling)
-        expected = resized.crop((left, top, left + 19, top + 19)).convert("RGB")
+        expected = resized.crop((left, top, left + size[1], top + size[0])).convert("RGB")
         np.testing.assert_array_equal(ours, expected, err_msg=str(window))
 
 

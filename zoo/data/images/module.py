@@ -117,7 +117,7 @@ class ImageData(DigestedData):
         spare = not split and "test" in self._source and not validates_on_test
         lines = [
             f"{self._name}: {sizes} pictures in {len(self.classes):,} classes,"
-            f" at {self.preprocessing.size} px",
+            f" at {self.preprocessing.describe_size()}",
             *(f"{name}: {self._origin(name)}" for name in splits),
             *(["test: kept apart, for split=test in `zoo eval`"] if spare else []),
             describe_classes(splits),
@@ -193,7 +193,8 @@ class ImageData(DigestedData):
     def _choose_preprocessing(self, given: Preprocessing | None, min_size: int) -> Preprocessing:
         base = given or (_SMALL if self._in_memory else Preprocessing())
         keys = {key: getattr(self.options, key) for key in ("fit", "bit_depth", "alpha")}
-        return base.with_keys({**keys, "size": self.options.image_size or max(base.size, min_size)})
+        size = self.options.image_size or [max(side, min_size) for side in base.shape]
+        return base.with_keys({**keys, "size": size})
 
     def _origin(self, name: str) -> str:
         """Where the pictures of a split that was found came from."""
@@ -287,11 +288,12 @@ class ImageData(DigestedData):
                 strong=options.augment == "strong",
                 vertical_flip=options.vertical_flip,
                 fit=fit,
+                aspect=self.preprocessing.shape[1] / self.preprocessing.shape[0],
             )
         reader = Reader(
             split,
             view=None if augmentation else self.preprocessing,
-            detail=max(3 * self.preprocessing.size // 2, 256),
+            detail=max(3 * max(self.preprocessing.shape) // 2, 256),
             stand_in=training,
         )
         workers, choice = 0, "cpu"

@@ -15,6 +15,8 @@ READING_KEYS = (
 )
 SOURCE_KEYS = ("root", "dataset", *READING_KEYS)
 
+_Side = Annotated[int, Range(1, 4096)]
+
 
 @dataclass(frozen=True)
 @configured("data/images")
@@ -39,7 +41,7 @@ class ImageOptions(Checked):
     val_fraction: Annotated[float, Range(0, 0.9)] = CONFIGURED
     test_fraction: Annotated[float, Range(0, 0.9)] = CONFIGURED
     split_seed: Annotated[int, Range(0, 1 << 32)] = CONFIGURED
-    image_size: Annotated[int, Range(1, 4096)] | None = None
+    image_size: _Side | list[_Side] | None = None
     fit: Literal["crop", "squash", "pad"] | None = None
     bit_depth: Annotated[int, Range(1, 32)] | None = None
     alpha: Literal["white", "grey", "ignore"] | None = None

@@ -122,8 +122,25 @@ def test_each_change_is_torchvisions(device):
         assert error < 1e-4, f"{name} at {amount:.2f} is off by {error}"
 
 
-def test_erasing():
-    erased = policy.erase(torch.ones(1000, 1, 32, 32), 0, np.arange(1000))
+def test_a_wide_picture_is_turned_without_being_bent():
+    images, changes = torch.rand(2, 3, 12, 40), np.array([4, 0])
+    turned, sheared = policy.apply_changes(images, changes, np.array([0.2, 0.4]))
+    torch.testing.assert_close(turned, TORCHVISION["rotate"](images[0], 0.2), atol=1e-4, rtol=0)
+    torch.testing.assert_close(sheared, TORCHVISION["shear_x"](images[1], 0.4), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("crop", "fit", "aspect"),
+    [("none", "crop", 3), ("none", "pad", 3), ("shift", "crop", 3), ("resized", "squash", 5)],
+)
+def test_boxes_are_stretched_as_evaluation_stretches_the_picture(crop, fit, aspect):
+    _, _, rows, columns, _ = boxes(Augmentation(crop, 0.35, True, fit=fit, aspect=3), 60, 300).T
+    assert np.median(columns / rows) == pytest.approx(aspect, rel=0.05)
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (24, 48)])
+def test_erasing(shape):
+    erased = policy.erase(torch.ones(1000, 1, *shape), 0, np.arange(1000))
     shares = 1 - erased.mean((1, 2, 3))
     assert 70 < (shares > 0).sum() < 130
     assert shares[shares > 0].min() > 0.01 and 0.28 < shares.max() < 0.36

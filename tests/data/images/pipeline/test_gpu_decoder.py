@@ -112,6 +112,9 @@ def test_both_decoders_give_the_same_training_batches(root, kernel_device, spy):
         {"resize": 20},
         {"fit": "squash"},
         {"fit": "pad"},
+        {"size": (24, 70)},
+        {"size": (61, 24), "fit": "pad"},
+        {"size": (24, 70), "fit": "squash"},
     ],
     ids=str,
 )
@@ -132,7 +135,7 @@ def test_evaluation_has_pillows_pixels(tmp_path, kernel_device, spy, monkeypatch
         (tmp_path / "ab"[i % 2] / f"{i}.jpg").write_bytes(data)
     view = replace(LEVELS, **changes)
     data = make(
-        tmp_path, kernel_device, preprocessing=view, image_size=24, whole=True, batch_size=9
+        tmp_path, kernel_device, preprocessing=view, image_size=view.size, whole=True, batch_size=9
     )
     split = data.split("val")
     expected = [preprocess(load_picture(split.path(i)), view) for i in range(len(split))]

@@ -169,7 +169,7 @@ def finish(
     start = len(batch.data) - int(lengths.sum())
     files, whole, table = batch.data[start:], batch.table[encoded], batch.table.copy()
     if reader.view:
-        table[encoded, HEIGHT] = table[encoded, WIDTH] = reader.view.size
+        table[encoded, HEIGHT], table[encoded, WIDTH] = reader.view.shape
         table[encoded] = end_to_end(table[encoded], start)
     pixels = _device_buffer(int(byte_counts(table).sum()), device)
     pixels[:start] = batch.data[:start]
@@ -264,7 +264,7 @@ def _decode_views(
     view: Preprocessing,
 ) -> np.ndarray:
     """As `_decode_each`, but `out` gets the pictures as `view` evaluates them, end to end."""
-    views, done = out.view(len(table), view.size, view.size, 3), []
+    views, done = out.view(len(table), *view.shape, 3), []
     groups = (table[:, OFFSET] - table[0, OFFSET]) // _DECODED_BYTES
     for group in np.unique(groups):
         first, end = groups.searchsorted([group, group + 1])

@@ -83,27 +83,32 @@ def _warp(images: Tensor, warps: np.ndarray, amounts: np.ndarray) -> Tensor:
     shear_x, shear_y, move_x, move_y, turn = (warps == np.arange(len(WARPS))[:, None]) * amounts
     cos, sin = np.cos(turn * np.radians(135)), np.sin(turn * np.radians(135))
     reach = 2 * 32 / 224  # torchvision's 32 pixels, as a share of the side, in grid units
+    height, width = images.shape[2:]
+    wide = width / height  # The grid spans -1 to 1 on both axes, which would bend a rotation.
     matrices = np.array(
-        [[cos, 0.99 * shear_x - sin, -reach * move_x], [0.99 * shear_y + sin, cos, -reach * move_y]]
+        [
+            [cos, (0.99 * shear_x - sin) / wide, -reach * move_x],
+            [(0.99 * shear_y + sin) * wide, cos, -reach * move_y],
+        ]
     )
     theta = upload(matrices.transpose(2, 0, 1).astype(np.float32), images.device)
-    size = images.shape[-1]
     # Elementwise, where `affine_grid`'s matrix product would round to TF32 if that is allowed.
-    axis = (2 * torch.arange(size, device=images.device) + 1) / size - 1
+    y, x = ((2 * torch.arange(n, device=images.device) + 1) / n - 1 for n in (height, width))
     along_x, along_y, origin = theta.view(-1, 1, 1, 2, 3).unbind(-1)
-    grid = along_x * axis.view(1, -1, 1) + along_y * axis.view(-1, 1, 1) + origin
+    grid = along_x * x.view(1, -1, 1) + along_y * y.view(-1, 1, 1) + origin
     return F.grid_sample(images, grid, mode="bilinear", align_corners=False)
 
 
 def erase(images: Tensor, key: int, places: np.ndarray) -> Tensor:
     """Zero a rectangle, of 2% to a third of the area, in some of the normalised images."""
     chance, area, shape, down, across = uniform(key, places, 5)
-    size = images.shape[-1]
-    area = size * size * (0.02 + 0.31 * area) * (chance < ERASING_CHANCE)
+    height, width = images.shape[2:]
+    size = np.array([[height], [width]])
+    area = height * width * (0.02 + 0.31 * area) * (chance < ERASING_CHANCE)
     aspect = 3.3 ** (2 * shape - 1)
     sides = np.rint(np.sqrt([area * aspect, area / aspect])).clip(max=size)
     starts = np.floor([down, across] * (size - sides + 1))
-    axis = np.arange(size)
+    axis = np.arange(max(height, width))
     inside = (starts[..., None] <= axis) & (axis < (starts + sides)[..., None])
     rows, columns = upload(inside, images.device)
-    return images.masked_fill(rows.view(-1, 1, size, 1) & columns.view(-1, 1, 1, size), 0)
+    return images.masked_fill(rows[:, None, :height, None] & columns[:, None, None, :width], 0)

@@ -1,5 +1,6 @@
 """A worker's job: turning a batch of samples into bytes for the device."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -86,7 +87,7 @@ class Reader:
     def estimate_bytes(self, count: int) -> int:
         """About how much memory `count` decoded pictures take, judging by some headers."""
         if self.view:
-            return count * 3 * self.view.size**2
+            return count * 3 * math.prod(self.view.shape)
         if isinstance(self.split, ArraySplit):
             return 0
         sizes = []
