@@ -48,7 +48,7 @@ logger: {}              # csv, wandb, mlflow or a _target_, beside TensorBoard
 callbacks: {}           # NAME: {_target_: ...} for each
 
 optim:
-  name: adamw           # adamw or sgd
+  name: adamw           # adamw, sgd or muon
   lr: 1.0e-3
   momentum: 0.9         # AdamW's first beta
   nesterov: false
@@ -75,9 +75,17 @@ average:
   latest: 1.0           # plateau: the share of the run at which it starts regardless
   every: 1              # steps between updates
 
+# How the keys that are left null come to suit the training pictures.
+sizing:
+  rows: []              # epochs and batch_size, from the last row whose min_pictures and max_side fit
+  small_side: 64        # pictures up to this side keep their size, and get model.stem=small
+  strong_epochs: null   # a run of this many epochs gets data.augment=strong
+
 # What the recipes need to know of a model. Its file changes those that differ.
 tuning:
+  optimizer: adamw
   lr: 1.0e-3
+  sample_lr: ${tuning.lr}
   finetune_lr: 1.0e-3
   photo_size: null
   small_size: 32

@@ -4,4 +4,3 @@ defaults:
   - _self_
 
 dataset: cifar100
-batch_size: 128

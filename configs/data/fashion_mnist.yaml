@@ -4,4 +4,3 @@ defaults:
   - _self_
 
 dataset: fashion_mnist
-batch_size: 128

@@ -17,13 +17,13 @@ val_fraction: 0.1   # held out of each class where there is no val folder
 test_fraction: 0.0  # likewise for test
 split_seed: 0
 
-image_size: null    # one side or [height,width]; by default the weights', else 224 for folders and 32 for the small sets
+image_size: null    # one side or [height,width]; by default the weights', else 224, or a small picture's own
 fit: null           # crop (the central square), squash or pad (the whole picture); by default the weights'
 bit_depth: null     # the bits that 16-bit or float pictures use, such as 12
 alpha: null         # white (the default) or grey behind transparency, or ignore a fourth band
-batch_size: 64      # for each device
-augment: basic      # none, basic (crop and flip) or strong (also TrivialAugment and erasing)
-crop: null          # resized (the default for folders), shift (for the small sets) or none (for squash and pad)
+batch_size: null    # for each device; by default the recipe's for this many pictures, else 64
+augment: null       # none, basic (crop and flip) or strong (also TrivialAugment and erasing); by default the recipe's, else basic
+crop: null          # resized (the default for photos), shift (for small pictures) or none (for squash and pad)
 min_scale: 0.35     # the least share of a picture's area that a resized crop keeps
 flip: true          # left to right
 vertical_flip: false

@@ -1,5 +1,10 @@
 # @package _global_
 model:
   name: googlenet
+  stem: null  # imagenet or small; by default the weights', else to suit the pictures
   aux_logits: ${tuning.aux_heads}
   transform_input: null  # as the weights need
+tuning:
+  optimizer: muon
+  lr: 3.0e-3
+  sample_lr: 1.0e-3

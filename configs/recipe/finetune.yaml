@@ -7,7 +7,11 @@ optim:
   backbone_lr_scale: 0.1
   weight_decay: 0.01
 trainer:
-  max_epochs: 12
+  max_epochs: null
   gradient_clip_val: 1.0
+sizing:
+  rows:
+    - {epochs: 30}
+    - {min_pictures: 300, epochs: 12}
 tuning:
   aux_heads: false  # torchvision's were never trained

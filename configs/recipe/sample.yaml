@@ -4,6 +4,8 @@ data:
   image_size: ${tuning.small_size}
   augment: none
 optim:
-  lr: ${tuning.lr}
+  lr: ${tuning.sample_lr}
 trainer:
   max_epochs: ${tuning.sample_epochs}
+sizing:
+  small_side: 0  # a small stem takes 16 times the arithmetic

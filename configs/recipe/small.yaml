@@ -1,10 +1,8 @@
 # @package _global_
-# From scratch on Fashion-MNIST or CIFAR.
+# From scratch on Fashion-MNIST or CIFAR: what `photos` does for a folder of such pictures.
+defaults:
+  - photos
+  - _self_
+
 data:
   image_size: ${tuning.small_size}
-optim:
-  lr: ${tuning.lr}
-loss:
-  label_smoothing: 0.1
-trainer:
-  max_epochs: 25

@@ -21,6 +21,8 @@ from zoo.training.task import Task
 from zoo.weights.checkpoint import read_checkpoint
 
 EPOCH_BATCHES = 4
+# A small stem and Muon would take several times as long.
+_QUICK = ["sizing.small_side=0", "tuning.optimizer=adamw"]
 _COMMON = ["trainer.accelerator=cpu", "trainer.max_epochs=2", "trainer.enable_progress_bar=false"]
 
 
@@ -35,7 +37,7 @@ def image_run(root):
             pixels[..., index % 2] += 127
             Image.fromarray(pixels).save(folder / f"{index}.png")
     data = [f"data.root={root}", "data.image_size=32", "data.batch_size=4", "data.workers=0"]
-    return ["model=shufflenet_v2", "model.width=0.5", *data, *_COMMON]
+    return ["model=shufflenet_v2", "model.width=0.5", *data, *_QUICK, *_COMMON]
 
 
 def text_run(root):

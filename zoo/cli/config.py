@@ -121,13 +121,13 @@ def session(
 def make_request(
     command: str, args: Sequence[str], config_name: str | None = None, sweeping: bool = False
 ) -> Request:
-    keys, loader = _keys(command).Keys, GlobalHydra.instance().config_loader()
+    keys = _keys(command).Keys
     ours = GROUPS if command == "train" else ()
     overrides: dict[str, str] = {}
     for arg in args:
         key = key_of(arg)
         group = key.partition("@")[0]
-        grouped = group in ours or (group not in GROUPS and loader.get_group_options(group))
+        grouped = group in ours or (group not in GROUPS and _options_of(group))
         if key in GROUPS and not ours and key != "model" and "={" not in arg:
             raise UserError(
                 f"`zoo {command}` has no choice of {key}. Set keys such as {key}.NAME=."
@@ -255,6 +255,12 @@ def _keys(command: str) -> Any:
     return import_module(f"zoo.cli.keys.{command}")
 
 
+def _options_of(group: str) -> list[str]:
+    """The loader's own method would copy every stored config on each call."""
+    loader: Any = GlobalHydra.instance().config_loader()
+    return loader.repository.get_group_options(group)
+
+
 def _match_keys(
     section: Config, known: Config, keys: type, names: list[str], at: str = ""
 ) -> Config:
@@ -309,7 +315,7 @@ def _store_foreign(group: str, name: str) -> bool:
     if key is None or maker(name) == "zoo":
         return False
     folder, _, leaf = f"{group}/{name}".rpartition("/")
-    known = leaf in GlobalHydra.instance().config_loader().get_group_options(folder)
+    known = leaf in _options_of(folder)
     node = {group: {key: name}}
     if group == "model" and architecture(name) in group_options("model"):
         node["tuning"] = our_config(f"model/{architecture(name)}").get("tuning", {})

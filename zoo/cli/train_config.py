@@ -4,13 +4,14 @@ import os
 import re
 from dataclasses import replace
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
 from zoo.cli import config as configs
 from zoo.cli.config import GROUPS, Config, Request, flatten, store
 from zoo.cli.keys import group_options
+from zoo.cli.keys.sizing import Sizing
 from zoo.cli.keys.train import BESIDE_TARGET
 from zoo.cli.overrides import key_of
 from zoo.cli.tasks import TASKS, row_of
@@ -79,7 +80,7 @@ def settle(request: Request, config: Config) -> Config:
             # A label table may be named relative to the root.
             if (path := config["data"].get(key)) and (key == "root" or os.path.exists(path)):
                 config["data"][key] = os.path.abspath(path)
-    _settle_length(request, config["trainer"])
+    _settle_length(request, config["trainer"], sized=bool(Sizing(**config["sizing"]).rows))
     config["callbacks"] = {name: c for name, c in config["callbacks"].items() if c is not None}
     for key, section in named_targets(config).items():
         if not isinstance(section, dict) or not isinstance(section.get("_target_"), str):
@@ -115,8 +116,8 @@ def _suitable(config: Config, data: Config) -> str:
 def _beside_targets(recipe: str | None, own: list[str]) -> Config:
     """One of our recipes, without what only our own optimiser, loss or data would take."""
     node: Config = {}
-    if recipe in group_options("recipe"):
-        node = our_config(f"recipe/{recipe}") or {}
+    if recipe and recipe in group_options("recipe"):
+        node = _our_recipe(recipe)
     elif recipe:
         node = {"defaults": [f"/recipe/{recipe}", "_self_"]}
     for name in own:
@@ -125,6 +126,12 @@ def _beside_targets(recipe: str | None, own: list[str]) -> Config:
     if "optim" in own:
         node["optim"]["weight_decay"] = 0.0  # AdamW's would be far too much for most others.
     return node
+
+
+def _our_recipe(name: str) -> Config:
+    node = our_config(f"recipe/{name}") or {}
+    bases = [_our_recipe(base) for base in node.pop("defaults", ()) if base != "_self_"]
+    return cast(Config, OmegaConf.to_container(OmegaConf.merge(*bases, node)))
 
 
 def _check_model(request: Request, config: Config) -> None:
@@ -161,14 +168,17 @@ def _check_task(config: Config, fresh: bool) -> None:
             raise UserError(f"{key} is not for task={task}. Leave it out.")
 
 
-def _settle_length(request: Request, trainer: Config) -> None:
+def _settle_length(request: Request, trainer: Config, sized: bool) -> None:
+    left_to_data = sized and trainer["max_epochs"] is None and not request.resumed
     trainer.update({key: trainer[key] or _NO_LIMIT for key in _LIMITS})
     # A limit on the command line replaces the recipe's, whichever of the two that is.
     named = [key for key in _LIMITS if request.names(f"trainer.{key}")]
     if any(trainer[key] != _NO_LIMIT for key in named):
         trainer.update({key: _NO_LIMIT for key in _LIMITS if key not in named})
     if all(trainer[key] == _NO_LIMIT for key in _LIMITS):
-        raise UserError("The schedule needs a length. Set trainer.max_epochs or trainer.max_steps.")
+        if not left_to_data:
+            raise UserError("The schedule needs a length. Set trainer.max_epochs or max_steps.")
+        trainer["max_epochs"] = None
     for key in ("max_time", "val_check_interval"):
         if isinstance(trainer[key], str) and not re.fullmatch(r"\d{1,4}(:\d+){3}", trainer[key]):
             raise UserError(f"trainer.{key} must be a number or DD:HH:MM:SS, not {trainer[key]}.")

@@ -12,6 +12,7 @@ from zoo.cli.config import Config
 from zoo.cli.tasks import TASKS
 from zoo.cli.train_config import settings_of
 from zoo.cli.train_plan import Plan
+from zoo.cli.train_sizing import keep_small_pictures, size_run
 from zoo.data.images import ImageData
 from zoo.data.text import TextData
 from zoo.data.text.corpus import recover_vocabulary
@@ -97,6 +98,8 @@ def image_task(
         names = resumed.classes if resumed else given
         data = ImageData(**config["data"], seed=recipe.seed, preprocessing=known, classes=names)
         data.dtype = recipe.dtype
+        if not resumed:
+            keep_small_pictures(config, data)
         preprocessing = data.preprocessing.with_keys(keys)
         if resumed and known:  # A refusal of its pictures may have asked for one of these.
             named = (key for key in ("bit_depth", "alpha") if f"data.{key}" in plan.changes)
@@ -107,6 +110,10 @@ def image_task(
         raise UserError("The data's classes are not those of this run. Check data.root.")
     if "_target_" not in config["data"]:
         log.info("Data: %s", data.describe())
+
+    if not resumed:
+        size_run(config, data, max(preprocessing.shape), trainer)
+        options = {key: config["model"][key] for key in options}
 
     objective = _objective(config, data, classes)
     criterion = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, is_dataclass
 from typing import Annotated, Any, Literal
 
 from zoo.cli.keys import Kernels, Placement, Precision
+from zoo.cli.keys.sizing import Sizing
 from zoo.cli.tasks import TASKS, Data, row_of
 from zoo.errors import UserError
 from zoo.schema import Count, PathText, Range, Share, Text, field_types
@@ -67,7 +68,9 @@ class Trainer(Placement):
 
 @dataclass
 class Tuning:
+    optimizer: Literal["sgd", "adamw", "muon"]
     lr: Amount
+    sample_lr: Amount
     finetune_lr: Amount
     photo_size: Count | None
     small_size: Count
@@ -102,6 +105,7 @@ class Keys:
     trainer: Trainer
     logger: dict
     callbacks: dict
+    sizing: Sizing
     tuning: Tuning
 
 

@@ -14,6 +14,8 @@ READING_KEYS = (
     *("encoding", "train_split", "val_split", "test_split"),
 )
 SOURCE_KEYS = ("root", "dataset", *READING_KEYS)
+#: Where no recipe chooses it.
+BATCH_SIZE = 64
 
 _Side = Annotated[int, Range(1, 4096)]
 
@@ -45,8 +47,8 @@ class ImageOptions(Checked):
     fit: Literal["crop", "squash", "pad"] | None = None
     bit_depth: Annotated[int, Range(1, 32)] | None = None
     alpha: Literal["white", "grey", "ignore"] | None = None
-    batch_size: Annotated[int, Range(1, 1 << 20)] = CONFIGURED
-    augment: Literal["none", "basic", "strong"] = CONFIGURED
+    batch_size: Annotated[int, Range(1, 1 << 20)] | None = None
+    augment: Literal["none", "basic", "strong"] | None = None
     crop: Literal["resized", "shift", "none"] | None = None
     min_scale: Annotated[float, Range(0.001, 1)] = CONFIGURED
     flip: bool = CONFIGURED

@@ -1,14 +1,17 @@
 """The picture of a split's sample, wherever it is kept."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from io import BytesIO
 from typing import BinaryIO
 
+import numpy as np
 from PIL import Image
 
 from zoo.data.images.sources.splits import ArraySplit, EncodedSplit, Split
-from zoo.pictures import PixelOptions, decode, open_stream
+from zoo.pictures import PixelOptions, UnreadablePicture, decode, open_stream
+
+_HEADERS_READ = 128
 
 
 def open_sample(
@@ -24,3 +27,13 @@ def load_sample(split: Split, sample: int, options: PixelOptions | None = None) 
         return Image.fromarray(split.pixels[sample]).convert("RGB")
     with open_sample(split, sample) as (header, _):
         return decode(header, 1, options).convert("RGB")
+
+
+def some_sizes(split: EncodedSplit) -> list[tuple[int, int]]:
+    """The widths and heights of evenly spaced pictures, from their headers."""
+    sizes = []
+    for sample in np.linspace(0, len(split) - 1, min(_HEADERS_READ, len(split))).round():
+        # An unreadable picture is reported when its batch is read.
+        with suppress(UnreadablePicture), open_sample(split, int(sample)) as (header, _):
+            sizes.append(header.size)
+    return sizes

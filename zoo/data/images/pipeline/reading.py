@@ -17,13 +17,12 @@ from zoo.data.images.pipeline.packs import (
     end_to_end,
     interleaved_row,
 )
-from zoo.data.images.pipeline.pictures import open_sample
+from zoo.data.images.pipeline.pictures import open_sample, some_sizes
 from zoo.data.images.sources.splits import ArraySplit, EncodedSplit, Split
 from zoo.pictures import PixelOptions, UnreadablePicture, decode
 from zoo.weights.preprocess import centre_view
 from zoo.weights.preprocessing import Preprocessing
 
-_ESTIMATE_SAMPLES = 128
 _MAX_STAND_INS = 1000
 
 
@@ -90,15 +89,7 @@ class Reader:
             return count * 3 * math.prod(self.view.shape)
         if isinstance(self.split, ArraySplit):
             return 0
-        sizes = []
-        samples = np.linspace(0, len(self.split) - 1, min(_ESTIMATE_SAMPLES, len(self.split)))
-        for sample in samples.round().astype(int):
-            try:
-                with open_sample(self.split, sample) as (header, _):
-                    width, height = header.size
-                sizes.append(3 * width * height / self._reduction(width, height) ** 2)
-            except UnreadablePicture:
-                continue  # It is reported when its batch is read.
+        sizes = [3 * w * h / self._reduction(w, h) ** 2 for w, h in some_sizes(self.split)]
         return int(count * np.mean(sizes)) if sizes else 0
 
     def _read_any(self, sample: int, failures: dict[str, str]) -> _Picture:

@@ -1,0 +1,134 @@
+"""What a recipe chooses once it has seen the data."""
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+
+import zoo
+from tests.training.harness import assert_same_run, last, signal_after, train
+from zoo.cli import main
+from zoo.cli.train_plan import plan_run
+from zoo.cli.train_sizing import keep_small_pictures, size_run
+from zoo.data.images import ImageData
+from zoo.data.images.sources.splits import ArraySplit
+from zoo.errors import UserError
+from zoo.training.lightning.trainer import build_trainer
+from zoo.weights import timm
+from zoo.weights.create import assemble
+from zoo.weights.preprocessing import Preprocessing
+from zoo.weights.record import Weights
+
+
+def folder(root, side):
+    rng = np.random.default_rng(0)
+    for split, count in (("train", 8), ("val", 4)):
+        for index in range(count):
+            file = root / split / "ab"[index % 2] / f"{index}.png"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(rng.integers(0, 256, (side, side, 3), dtype=np.uint8)).save(file)
+    return root
+
+
+def sized(root, args, count=None):
+    plan = plan_run([f"data.root={root}", "trainer.accelerator=cpu", *args.split()])
+    config, trainer = plan.config, build_trainer(plan.config["trainer"])
+    data = ImageData(**config["data"])
+    keep_small_pictures(config, data)
+    if count:
+        data.split = lambda _: ArraySplit(["a"], np.zeros(count, int), np.zeros((count, 1, 1)))
+    size_run(config, data, data.preprocessing.size, trainer)
+    assert trainer.max_epochs == config["trainer"]["max_epochs"]
+    for key in ("batch_size", "augment", "crop"):
+        assert getattr(data.options, key) == config["data"][key]
+    return config, data.preprocessing
+
+
+@pytest.mark.parametrize(
+    ("side", "args", "stem", "size", "resize", "crop"),
+    [
+        (28, "model=resnet18", "small", 28, 28, "shift"),
+        (64, "model=googlenet", "small", 64, 64, "shift"),
+        (65, "model=googlenet", "imagenet", 224, 256, None),
+        (65, "model=googlenet data.image_size=56", "small", 56, 64, None),
+        (28, "model=resnet18 data.image_size=224", "imagenet", 224, 256, None),
+        (28, "model=resnet18 model.stem=imagenet data.crop=none", "imagenet", 28, 28, "none"),
+        (28, "model=resnet18 data.fit=pad", "small", 28, 28, None),
+        (28, "model=resnet18 weights=w", None, 224, 256, None),
+        (28, "model=alexnet", None, 224, 256, None),
+    ],
+)
+def test_small_pictures_stay_small(tmp_path, side, args, stem, size, resize, crop):
+    config, steps = sized(folder(tmp_path, side), args)
+    assert (config["model"].get("stem"), config["data"]["crop"]) == (stem, crop)
+    assert (steps.size, steps.resize) == (size, resize)
+
+
+@pytest.mark.parametrize(
+    ("count", "side", "args", "expected"),
+    [
+        (500, 80, "", (120, 32, "strong")),
+        (50_000, 80, "", (60, 64, "strong")),
+        (50_000, 32, "", (50, 512, "strong")),
+        (50_000, 32, "trainer.max_epochs=5 data.batch_size=7", (5, 7, "basic")),
+        (50_000, 32, "trainer.max_steps=9000", (-1, 512, "strong")),
+        (50_000, 32, "data.flip=false", (50, 512, "basic")),
+        (100, 80, "weights=w", (30, 32, "basic")),
+        (750, 80, "weights=w", (12, 32, "basic")),
+        (750, 80, "sizing.rows=[{epochs:3}] data.augment=none", (3, 64, "none")),
+    ],
+)
+def test_a_run_suits_the_count_and_given_keys_win(tmp_path, count, side, args, expected):
+    config, _ = sized(folder(tmp_path, side), f"model=resnet18 {args}", count)
+    keys = config["data"]
+    assert (config["trainer"]["max_epochs"], keys["batch_size"], keys["augment"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("[{epoch:3}]", "Did you mean epochs"),
+        ("[{batch_size:3}]", "epochs must be"),
+        ("[{epochs:3,min_pictures:9}]", "any data"),
+        ("[]", "needs a length"),
+    ],
+)
+def test_bad_rows_are_refused(rows, message):
+    with pytest.raises(UserError, match=message):
+        plan_run(["model=resnet18", "data.root=x", f"sizing.rows={rows}"])
+
+
+def test_a_default_run_on_small_pictures_resumes_exactly_and_exports(tmp_path):
+    root, whole, broken = folder(tmp_path / "data", 12), tmp_path / "a", tmp_path / "b"
+    args = ["model=shufflenet_v2", "model.width=0.5", f"data.root={root}", "data.workers=0"]
+    args += ["sizing.rows=[{epochs:2,batch_size:4}]", "sizing.strong_epochs=2"]
+    args += ["trainer.accelerator=cpu"]
+    assert train(*args, f"out={whole}") == 0
+    with signal_after(3):
+        assert train(*args, f"out={broken}") == 143
+    assert train(f"resume={broken}") == 0
+    assert_same_run(broken, whole)
+    saved = last(whole)
+    assert (saved.options["stem"], saved.config["optim"]["name"]) == ("small", "muon")
+    assert saved.training["position"]["step"] == 4
+
+    file = tmp_path / "model.safetensors"
+    assert main(["export", f"ckpt={whole}", f"out={file}"]) == 0
+    model = zoo.load(file)
+    picture = Image.open(root / "val" / "a" / "0.png")
+    steps = model.preprocessing
+    pixels = (np.asarray(picture) / 255 - steps.mean) / steps.std
+    images = torch.tensor(pixels, dtype=torch.float32).permute(2, 0, 1)[None]
+    torch.testing.assert_close(model.transform(picture)[None], images)
+    expected = zoo.create_model("shufflenet_v2", 2, width=0.5, stem="small").eval()
+    expected.load_state_dict(safetensors.torch.load_file(file))
+    torch.testing.assert_close(model(images), expected(images))
+
+
+@pytest.mark.parametrize("stem", ["imagenet", "small"])
+def test_timm_is_offered_only_the_network_that_it_has(stem):
+    with torch.device("meta"):
+        options = assemble("resnet18", None, stem=stem)[1]
+    weights = Weights("resnet18", {}, "", options, preprocessing=Preprocessing())
+    assert (timm.describe(weights) is None) == (stem == "small")

@@ -1,0 +1,78 @@
+"""Fill in the keys that a recipe leaves to the number and the size of the training pictures.
+
+The values go into the run's config, so a run that is resumed or repeated does not choose again.
+"""
+
+import logging
+from dataclasses import replace
+from statistics import median_low
+from typing import Any, cast
+
+from lightning.pytorch import Trainer
+
+from zoo.cli.config import Config
+from zoo.cli.keys.sizing import Row, Sizing
+from zoo.data.images import ImageData
+from zoo.data.images.options import BATCH_SIZE
+from zoo.data.images.pipeline.pictures import some_sizes
+from zoo.data.images.sources.splits import EncodedSplit
+from zoo.weights.names import maker
+
+log = logging.getLogger(__name__)
+
+# Stands for the number of pictures in a user's data module.
+_UNKNOWN_COUNT = 10_000
+
+
+def keep_small_pictures(config: Config, data: ImageData) -> None:
+    """Let a folder of small pictures be seen whole, and shifted in place of being resampled."""
+    keys, steps, small = config["data"], data.preprocessing, config["sizing"]["small_side"]
+    # The other networks need more pixels than such a picture may have.
+    adapts = "stem" in config["model"] or maker(config["model"]["name"]) == "user"
+    own_size = adapts and not config["weights"]
+    size = config["preprocessing"]["size"] or keys["image_size"]
+    if keys["dataset"] or not keys["root"] or not (own_size or steps.size <= small):
+        return
+    sizes = some_sizes(cast(EncodedSplit, data.split("train")))
+    if not sizes or median_low(map(max, sizes)) > small or (size or 0) > small:
+        return
+    if own_size:
+        size = keys["image_size"] = size or median_low(map(min, sizes))
+        config["preprocessing"]["resize"] = config["preprocessing"]["resize"] or size
+        data.preprocessing = replace(steps, size=size, resize=size)
+    if (config["preprocessing"]["fit"] or steps.fit) == "crop":
+        keys["crop"] = keys["crop"] or "shift"
+        data.options = replace(data.options, crop=keys["crop"])
+
+
+def size_run(config: Config, data: Any, side: int, trainer: Trainer) -> None:
+    """Choose the stem, the length, the batch and the augmentation, for inputs of `side` pixels."""
+    sizing, ours = Sizing(**config["sizing"]), "_target_" not in config["data"]
+    count = len(data.split("train")) if ours else _UNKNOWN_COUNT
+    rows = [Row(**row) for row in sizing.rows]
+    fitting = [row for row in rows if count >= row.min_pictures and side <= (row.max_side or side)]
+    chosen: dict[str, Any] = {}
+
+    def choose(section: str, key: str, value: Any) -> Any:
+        if config[section].get(key, False) is None:
+            config[section][key] = chosen[f"{section}.{key}"] = value
+        return config[section].get(key)
+
+    if not config["weights"]:
+        choose("model", "stem", "small" if side <= sizing.small_side else "imagenet")
+    row = fitting[-1] if fitting else None
+    epochs = choose("trainer", "max_epochs", row and row.epochs)
+    if trainer.max_epochs is None:
+        trainer.fit_loop.max_epochs = epochs
+    if ours:
+        batch = choose("data", "batch_size", (row and row.batch_size) or BATCH_SIZE)
+        if epochs < 0:
+            update = batch * config["trainer"]["accumulate_grad_batches"] * trainer.world_size
+            epochs = config["trainer"]["max_steps"] * update / count
+        # The strong policy also turns pictures, which changes a label that a flip would change.
+        turnable = config["data"]["flip"] is not False
+        strong = turnable and sizing.strong_epochs and epochs >= sizing.strong_epochs
+        augment = choose("data", "augment", "strong" if strong else "basic")
+        data.options = replace(data.options, batch_size=batch, augment=augment)
+    if chosen and rows:
+        log.info("To suit the data: %s", " ".join(f"{k}={v}" for k, v in chosen.items()))
