@@ -1,9 +1,11 @@
 import shutil
 import sys
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
+from hydra.core.config_store import ConfigStore
 
 from tests.ops.emulator import emulate
 from zoo.ops import kernels
@@ -22,6 +24,13 @@ def kernel_mode(request):
     """GPU tests may not fall back, and no test leaves its mode or its seed to the next."""
     torch.manual_seed(0)
     with kernels("cuda" if request.node.get_closest_marker("gpu") else "auto"):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def uncopied_config_store():
+    """Hydra copies its store to compose, and only reads the copy. Over a session it grows large."""
+    with patch.object(ConfigStore, "__deepcopy__", lambda store, _: store, create=True):
         yield
 
 

@@ -180,7 +180,7 @@ def test_every_model_has_a_config():
 def test_every_config_builds(choice):
     config = plan_run([choice, "data.root=somewhere"]).config
     assert Optim(**config["optim"]) and Average(**config["average"]) and Objective(**config["loss"])
-    assert config["model"]["name"] in choice
+    assert config["model"]["name"] in choice.replace("cifar10_fast", "resnet18")
 
 
 def test_the_recipe_follows_the_data_and_the_weights():

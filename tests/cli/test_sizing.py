@@ -22,12 +22,12 @@ from zoo.weights.record import Weights
 
 
 def folder(root, side):
-    rng = np.random.default_rng(0)
+    rng, shape = np.random.default_rng(0), (*np.broadcast_to(side, 2), 3)
     for split, count in (("train", 8), ("val", 4)):
         for index in range(count):
             file = root / split / "ab"[index % 2] / f"{index}.png"
             file.parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(rng.integers(0, 256, (side, side, 3), dtype=np.uint8)).save(file)
+            Image.fromarray(rng.integers(0, 256, shape, dtype=np.uint8)).save(file)
     return root
 
 
@@ -38,7 +38,7 @@ def sized(root, args, count=None):
     keep_small_pictures(config, data)
     if count:
         data.split = lambda _: ArraySplit(["a"], np.zeros(count, int), np.zeros((count, 1, 1)))
-    size_run(config, data, data.preprocessing.size, trainer)
+    size_run(config, data, max(data.preprocessing.shape), trainer)
     assert trainer.max_epochs == config["trainer"]["max_epochs"]
     for key in ("batch_size", "augment", "crop"):
         assert getattr(data.options, key) == config["data"][key]
@@ -50,6 +50,7 @@ def sized(root, args, count=None):
     [
         (28, "model=resnet18", "small", 28, 28, "shift"),
         (64, "model=googlenet", "small", 64, 64, "shift"),
+        ((24, 48), "model=resnet18", "small", (24, 48), 24, None),
         (65, "model=googlenet", "imagenet", 224, 256, None),
         (65, "model=googlenet data.image_size=56", "small", 56, 64, None),
         (28, "model=resnet18 data.image_size=224", "imagenet", 224, 256, None),

@@ -21,8 +21,6 @@ from zoo.training.task import Task
 from zoo.weights.checkpoint import read_checkpoint
 
 EPOCH_BATCHES = 4
-# A small stem and Muon would take several times as long.
-_QUICK = ["sizing.small_side=0", "tuning.optimizer=adamw"]
 _COMMON = ["trainer.accelerator=cpu", "trainer.max_epochs=2", "trainer.enable_progress_bar=false"]
 
 
@@ -37,7 +35,8 @@ def image_run(root):
             pixels[..., index % 2] += 127
             Image.fromarray(pixels).save(folder / f"{index}.png")
     data = [f"data.root={root}", "data.image_size=32", "data.batch_size=4", "data.workers=0"]
-    return ["model=shufflenet_v2", "model.width=0.5", *data, *_QUICK, *_COMMON]
+    data.append("sizing.small_side=0")  # The small stem takes 16 times the arithmetic.
+    return ["model=shufflenet_v2", "model.width=0.5", *data, *_COMMON]
 
 
 def text_run(root):
@@ -52,12 +51,16 @@ def text_run(root):
 
 
 def train(*args):
-    """Run the command here, without the figures, which take longer than the training.
+    """Run the command here, without the figures and long samples, which take longer than training.
 
     TF32 is off: so small a batch amplifies its rounding to several percent.
     """
     autotune = torch.backends.cudnn.benchmark
-    with patch.object(ImageTask, "pictures", Task.pictures), cuda_math(False, autotune):
+    with (
+        patch.object(ImageTask, "pictures", Task.pictures),
+        patch.dict("zoo.tasks.language._SAMPLE_TOKENS", chars=4, words=4),
+        cuda_math(False, autotune),
+    ):
         return main(["train", *args])
 
 

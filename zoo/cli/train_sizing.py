@@ -13,7 +13,6 @@ from lightning.pytorch import Trainer
 from zoo.cli.config import Config
 from zoo.cli.keys.sizing import Row, Sizing
 from zoo.data.images import ImageData
-from zoo.data.images.options import BATCH_SIZE
 from zoo.data.images.pipeline.pictures import some_sizes
 from zoo.data.images.sources.splits import EncodedSplit
 from zoo.weights.names import maker
@@ -30,16 +29,19 @@ def keep_small_pictures(config: Config, data: ImageData) -> None:
     # The other networks need more pixels than such a picture may have.
     adapts = "stem" in config["model"] or maker(config["model"]["name"]) == "user"
     own_size = adapts and not config["weights"]
-    size = config["preprocessing"]["size"] or keys["image_size"]
-    if keys["dataset"] or not keys["root"] or not (own_size or steps.size <= small):
+    given = config["preprocessing"]["size"] or keys["image_size"]
+    small_input = max(steps.with_keys({"size": given}).shape) <= small
+    if keys["dataset"] or not keys["root"] or not (small_input or (own_size and not given)):
         return
     sizes = some_sizes(cast(EncodedSplit, data.split("train")))
-    if not sizes or median_low(map(max, sizes)) > small or (size or 0) > small:
+    if not sizes or median_low(map(max, sizes)) > small:
         return
     if own_size:
-        size = keys["image_size"] = size or median_low(map(min, sizes))
-        config["preprocessing"]["resize"] = config["preprocessing"]["resize"] or size
-        data.preprocessing = replace(steps, size=size, resize=size)
+        width, height = sizes[0] if len(set(sizes)) == 1 else [median_low(map(min, sizes))] * 2
+        keys["image_size"] = given or (width if width == height else [height, width])
+        steps = steps.with_keys({"size": keys["image_size"], "fit": keys["fit"]})
+        data.preprocessing = replace(steps, resize=min(steps.shape))
+        config["preprocessing"]["resize"] = config["preprocessing"]["resize"] or min(steps.shape)
     if (config["preprocessing"]["fit"] or steps.fit) == "crop":
         keys["crop"] = keys["crop"] or "shift"
         data.options = replace(data.options, crop=keys["crop"])
@@ -65,7 +67,7 @@ def size_run(config: Config, data: Any, side: int, trainer: Trainer) -> None:
     if trainer.max_epochs is None:
         trainer.fit_loop.max_epochs = epochs
     if ours:
-        batch = choose("data", "batch_size", (row and row.batch_size) or BATCH_SIZE)
+        batch = choose("data", "batch_size", (row and row.batch_size) or data.options.batch)
         if epochs < 0:
             update = batch * config["trainer"]["accumulate_grad_batches"] * trainer.world_size
             epochs = config["trainer"]["max_steps"] * update / count

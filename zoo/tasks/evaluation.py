@@ -106,7 +106,7 @@ def evaluate_pictures(
         data.trainer = trainer
         loader = data.start_evaluation(split)
         if task.device.type == "cuda" and not isinstance(files, ArraySplit):
-            _warm_up(task, min(len(files), data.options.batch_size))
+            _warm_up(task, min(len(files), data.options.batch))
         return loader
 
     name = str if isinstance(files, ArraySplit) else files.path

@@ -72,7 +72,7 @@ def file_loader(
         device = torch.device("cuda", torch.cuda.current_device())
     workers = default_workers(device, 1) if options.workers is None else options.workers
     # A worker reads a whole batch, so a short list is cut finer to keep them all busy.
-    batch_size = min(options.batch_size, max(math.ceil(len(paths) / max(workers, 1)), _LEAST_BATCH))
+    batch_size = min(options.batch, max(math.ceil(len(paths) / max(workers, 1)), _LEAST_BATCH))
     return ImageLoader(
         Reader(FileSplit.from_classes("", [("", paths)]), view=preprocessing),
         EvalSampler(len(paths), batch_size),

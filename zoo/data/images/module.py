@@ -14,7 +14,7 @@ import torch
 from zoo.data import resources
 from zoo.data.digest import DigestedData, digest_of
 from zoo.data.images.account import describe_classes
-from zoo.data.images.options import BATCH_SIZE, ImageOptions
+from zoo.data.images.options import ImageOptions
 from zoo.data.images.pipeline import gpu_decoder
 from zoo.data.images.pipeline.augment import Augmentation
 from zoo.data.images.pipeline.loader import ImageLoader
@@ -266,12 +266,11 @@ class ImageData(DigestedData):
         split_name = name.removeprefix(_UNAUGMENTED)
         options, split, training = self.options, self.split(split_name), name == "train"
         device, rank, world_size, local_ranks = self._place()
-        batch_size = options.batch_size or BATCH_SIZE
-        sampler: Sampler = EvalSampler(len(split), batch_size, rank, world_size)
+        sampler: Sampler = EvalSampler(len(split), options.batch, rank, world_size)
         if training:
             sampler = TrainSampler(
                 split.labels,
-                batch_size,
+                options.batch,
                 self._seed,
                 options.balanced,
                 rank,

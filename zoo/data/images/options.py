@@ -14,8 +14,6 @@ READING_KEYS = (
     *("encoding", "train_split", "val_split", "test_split"),
 )
 SOURCE_KEYS = ("root", "dataset", *READING_KEYS)
-#: Where no recipe chooses it.
-BATCH_SIZE = 64
 
 _Side = Annotated[int, Range(1, 4096)]
 
@@ -81,6 +79,11 @@ class ImageOptions(Checked):
             raise UserError(f"data.label_pattern is no regular expression: {error}.") from None
         if not groups:
             raise UserError("data.label_pattern needs brackets around the label, as in ^(.+)_.")
+
+    @property
+    def batch(self) -> int:
+        """`batch_size`, or its value where no recipe has chosen one."""
+        return self.batch_size or 64
 
     @property
     def split_names(self) -> dict[str, str]:
