@@ -25,7 +25,7 @@ NEEDS = {
     "optuna": "hydra_plugins.hydra_optuna_sweeper",
 }
 SHORT = ["trainer.max_steps=2", "trainer.accelerator=cpu"]
-SMALL = ["data.image_size=32", "data.batch_size=4", "data.workers=0"]
+SMALL = ["data.image_size=32", "data.batch_size=4", "data.workers=0", "sizing.small_side=0"]
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def run_line(line):
     if args[0] != "train":
         return main([*args, "trainer.accelerator=cpu"])
     # Published weights would be a download.
-    args = [arg for arg in args[1:] if arg != "weights=pretrained"]
+    args = [arg.replace("weights=pretrained", "recipe=finetune") for arg in args[1:]]
     return train(*args, *SHORT, *(SMALL * ("data._target_" not in line)))
 
 
