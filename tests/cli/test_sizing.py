@@ -90,7 +90,8 @@ def test_a_run_suits_the_count_and_given_keys_win(tmp_path, count, side, args, e
     ("rows", "message"),
     [
         ("[{epoch:3}]", "Did you mean epochs"),
-        ("[{batch_size:3}]", "epochs must be"),
+        ("[{batch_size:3}]", "needs epochs"),
+        ("[{epochs:0}]", "epochs must be"),
         ("[{epochs:3,min_pictures:9}]", "any data"),
         ("[]", "needs a length"),
     ],

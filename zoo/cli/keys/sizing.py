@@ -30,6 +30,8 @@ class Sizing(Checked):
         for row in self.rows:
             for key in row.keys() - field_types(Row).keys():
                 raise unknown_name("key of sizing.rows", str(key), field_types(Row))
-            Row(**{"epochs": None, **row})
+            if "epochs" not in row:
+                raise UserError("Each of sizing.rows needs epochs.")
+            Row(**row)
         if self.rows and self.rows[0].keys() & {"min_pictures", "max_side"}:
             raise UserError("The first of sizing.rows is for any data. Leave out its conditions.")
