@@ -231,7 +231,7 @@ def test_a_run_with_the_first_releases_classes_resumes_and_is_evaluated_whole(ow
         save(photo(number), Path(f"photos/{number}.jpg"))
     Path("photos/labels.csv").write_text("\n".join(["file,label", *rows]))
     run = [*own, "data.root=photos"]
-    with patch.multiple("zoo.data.images.sources.labels", _GAPS={""}, canonical=str):
+    with patch.multiple("zoo.data.labels", _GAPS={""}, canonical=str):
         assert train(*run, "out=a") == 0
         with signal_after(1):
             assert train(*run, "out=b") == 143

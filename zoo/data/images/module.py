@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from zoo.data import resources
+from zoo.data.classes import relabel
 from zoo.data.digest import DigestedData, digest_of
 from zoo.data.images.account import describe_classes
 from zoo.data.images.options import ImageOptions
@@ -22,7 +23,6 @@ from zoo.data.images.pipeline.reading import Reader
 from zoo.data.images.pipeline.sampling import EvalSampler, Sampler, TrainSampler
 from zoo.data.images.pipeline.skipping import SkippedFiles
 from zoo.data.images.sources import datasets
-from zoo.data.images.sources.classes import relabel
 from zoo.data.images.sources.folders import PictureFolder
 from zoo.data.images.sources.shards import Shards, find_shards
 from zoo.data.images.sources.splits import ArraySplit, Split, hold_out

@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from zoo.data.images.sources.files import relative_pictures, walk_pictures
-from zoo.data.images.sources.labels import group_by_class
 from zoo.data.images.sources.splits import FileSplit
+from zoo.data.labels import group_by_class
 from zoo.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from zoo.data.images.sources.files import is_picture
-from zoo.data.images.sources.labels import LABEL_HEADINGS, is_number
 from zoo.data.images.sources.picture_index import PictureIndex, stem
-from zoo.data.images.sources.table_files import FILE_HEADING, Table, no_file_column
+from zoo.data.labels import LABEL_HEADINGS, is_number
+from zoo.data.tables.reading import FILE_HEADING, Table, no_file_column
 from zoo.errors import UserError
 
 _INDEX_HEADING = re.compile(r"|unnamed\d+|level\d|index|idx|row(n|no|num|number|id)?")

@@ -12,13 +12,13 @@ from pathlib import Path
 from zoo.data.images.options import ImageOptions
 from zoo.data.images.sources.class_folders import NUMBERED_NAME, read_class_folders, read_file_names
 from zoo.data.images.sources.files import walk_pictures
-from zoo.data.images.sources.labels import fold
 from zoo.data.images.sources.layouts import OR_CLASSES, Layout
 from zoo.data.images.sources.picture_index import PictureIndex
 from zoo.data.images.sources.splits import FileSplit
-from zoo.data.images.sources.table_files import find_tables
 from zoo.data.images.sources.tables import read_label_table, unlabelled_pictures
+from zoo.data.labels import fold
 from zoo.data.split_names import SPLITS, parse_split, split_in
+from zoo.data.tables.reading import find_tables
 from zoo.errors import UserError, unknown_name
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from zoo.data.images.sources.files import Contents, list_contents
-from zoo.data.images.sources.labels import fold
-from zoo.data.images.sources.table_files import find_tables
+from zoo.data.labels import fold
 from zoo.data.split_names import (
     SPLITS,
     SplitName,
@@ -17,6 +16,7 @@ from zoo.data.split_names import (
     split_named,
     words_of,
 )
+from zoo.data.tables.reading import find_tables
 from zoo.errors import UserError
 
 log = logging.getLogger(__name__)

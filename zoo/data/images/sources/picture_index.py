@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zoo.data.images.sources.files import is_picture, relative_pictures
-from zoo.data.images.sources.labels import fold
+from zoo.data.labels import fold
 from zoo.errors import UserError
 
 #: In place of a picture's number: there is no such file, or it lies outside these folders.

@@ -17,11 +17,11 @@ import numpy as np
 from filelock import FileLock
 
 from zoo.data.images.sources.files import is_picture
-from zoo.data.images.sources.labels import LABEL_HEADINGS, heading_key
 from zoo.data.images.sources.splits import MAX_FILE_BYTES, MEMBER
-from zoo.data.images.sources.table_files import cell_of
+from zoo.data.labels import LABEL_HEADINGS, heading_key
 from zoo.data.listing import is_clutter
 from zoo.data.randomness import derive
+from zoo.data.tables.reading import cell_of
 from zoo.errors import UserError
 from zoo.ops.runtime.build import cache_folder
 

@@ -11,12 +11,12 @@ import numpy as np
 
 from zoo.data.images.options import READING_KEYS, ImageOptions
 from zoo.data.images.sources.files import list_contents, walk_pictures
-from zoo.data.images.sources.labels import fold, name_classes, read_labels, warn_of_several
 from zoo.data.images.sources.shard_index import compressed_shard, index_shards
 from zoo.data.images.sources.splits import ShardSplit
-from zoo.data.images.sources.table_files import find_tables
+from zoo.data.labels import fold, name_classes, read_labels, warn_of_several
 from zoo.data.listing import walk_files
 from zoo.data.split_names import SPLITS, parse_split, words_of
+from zoo.data.tables.reading import find_tables
 from zoo.errors import UserError
 
 log = logging.getLogger(__name__)

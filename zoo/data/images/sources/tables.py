@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zoo.data.images.options import ImageOptions
-from zoo.data.images.sources import columns
-from zoo.data.images.sources.columns import Reading
 from zoo.data.images.sources.file_column import find_file_column
-from zoo.data.images.sources.labels import group_by_class, warn_of_several
 from zoo.data.images.sources.picture_index import ABSENT, PictureIndex
 from zoo.data.images.sources.splits import FileSplit
-from zoo.data.images.sources.table_files import Table, read_table
+from zoo.data.labels import group_by_class, warn_of_several
+from zoo.data.tables import columns
+from zoo.data.tables.columns import Reading
+from zoo.data.tables.reading import Table, read_table
 from zoo.errors import UserError
 
 log = logging.getLogger(__name__)

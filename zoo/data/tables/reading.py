@@ -13,8 +13,8 @@ from typing import Any
 
 from zoo.data.encoding import detect_encoding
 from zoo.data.images.sources.files import PICTURE_SUFFIXES, is_picture
-from zoo.data.images.sources.labels import LABEL_HEADINGS, heading_key, is_number
 from zoo.data.images.sources.picture_index import PictureIndex
+from zoo.data.labels import LABEL_HEADINGS, heading_key, is_number
 from zoo.errors import UserError, unknown_name
 
 # Workbooks are found so that they can be refused by name.

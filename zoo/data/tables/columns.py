@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from zoo.data.images.sources.file_column import has_row_numbers, is_headed_index
-from zoo.data.images.sources.labels import (
+from zoo.data.labels import (
     LABEL_HEADINGS,
     SYNSET,
     canonical,
@@ -13,8 +13,8 @@ from zoo.data.images.sources.labels import (
     is_number,
     read_labels,
 )
-from zoo.data.images.sources.table_files import Table
 from zoo.data.split_names import parse_split, split_in, split_named, words_of
+from zoo.data.tables.reading import Table
 from zoo.errors import UserError, unknown_name
 
 log = logging.getLogger(__name__)

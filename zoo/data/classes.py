@@ -6,8 +6,8 @@ from difflib import get_close_matches
 
 import numpy as np
 
-from zoo.data.images.sources.labels import SYNSET, canonical, fold
 from zoo.data.images.sources.splits import Split
+from zoo.data.labels import SYNSET, canonical, fold
 from zoo.errors import UserError
 from zoo.weights.imagenet import synsets
 

@@ -1,0 +1,1 @@
+"""Tables of labels, whatever their samples are."""
