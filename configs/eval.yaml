@@ -36,6 +36,9 @@ data:
   train_split: null
   val_split: null
   test_split: null
+  group_column: null
+  group_pattern: null
+  first_label: null
   tokens: null
   encoding: null
   image_size: null

@@ -91,6 +91,8 @@ def open_stream(
         raise
     except UnreadablePicture as error:
         raise UnreadablePicture(name(), error.reason) from None
+    except UserError:  # A shard that has changed is no fault of one picture.
+        raise
     except Image.DecompressionBombError as error:
         raise UnreadablePicture(name(), f"it is {_TOO_LARGE}") from error
     except UnidentifiedImageError as error:

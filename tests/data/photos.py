@@ -21,16 +21,17 @@ def save(picture, path, **options):
 
 
 def class_folders(root, counts, suffix=".jpg"):
-    """`counts` pictures of differing sizes for each class name."""
+    """`counts` pictures of differing sizes for each class name, and others in each split."""
+    first = {"val": 10_000, "test": 20_000}.get(root.name, 0)
     for label, (name, count) in enumerate(counts.items()):
         for i in range(count):
-            picture = photo(100 * label + i, (70 + 3 * i, 90 - 2 * (i % 9)))
+            picture = photo(first + 100 * label + i, (70 + 3 * i, 90 - 2 * (i % 9)))
             save(picture, root / name / f"{i}{suffix}")
     return root
 
 
 def lay_out(root, *paths, **tables):
-    """Empty files at `paths`, since scanning opens none, and tables such as `labels_csv="…"`."""
+    """Empty files at `paths`, none a copy of another, and tables as `t_csv="…"`."""
     texts = dict.fromkeys(paths, "") | {".".join(k.rsplit("_", 1)): v for k, v in tables.items()}
     for path, text in texts.items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,6 @@ from tests.training.harness import (
     after_batch,
     assert_same_run,
     events,
-    image_run,
     last,
     metrics,
     script_validation,
@@ -28,7 +27,6 @@ from tests.training.harness import (
     train,
 )
 from zoo.cli import main
-from zoo.data.images.sources.layouts import Layout
 from zoo.weights.checkpoint import read_checkpoint
 
 A, B = Path("a"), Path("b")
@@ -203,17 +201,6 @@ def test_a_damaged_best_checkpoint_does_not_block_the_last(text, capsys):
     assert read_checkpoint(best).training["position"]["epoch"] == 2
 
 
-def test_a_resume_says_when_the_data_differs(capsys):
-    run = image_run(Path("photos"))
-    assert train(*run, "out=a", "trainer.max_steps=1") == 0
-    shutil.move("photos", "moved")
-    assert train("resume=a", "data.root=moved", "trainer.max_steps=2") == 0
-    assert "differs" not in capsys.readouterr().err
-    Path("moved/train/a/0.png").rename("moved/train/a/99.png")
-    assert train("resume=a", "trainer.max_steps=3") == 0
-    assert "differs" in capsys.readouterr().err
-
-
 def test_a_run_of_the_first_release_resumes():
     """It was stopped at step 6 of 8, on the text of `text_run`. The loss is that release's own."""
     text_run(Path("text"))
@@ -231,7 +218,7 @@ def test_a_run_with_the_first_releases_classes_resumes_and_is_evaluated_whole(ow
         save(photo(number), Path(f"photos/{number}.jpg"))
     Path("photos/labels.csv").write_text("\n".join(["file,label", *rows]))
     run = [*own, "data.root=photos"]
-    with patch.multiple("zoo.data.labels", _GAPS={""}, canonical=str):
+    with patch("zoo.data.labels._GAPS", {""}), patch("zoo.data.classes.canonical", str):
         assert train(*run, "out=a") == 0
         with signal_after(1):
             assert train(*run, "out=b") == 143
@@ -255,10 +242,13 @@ def test_a_run_repeats_from_its_config(run):
 
 def test_a_runs_classes_settle_a_layout_that_a_new_run_refuses(images, tmp_path, capsys):
     for name, kind, number in product("ab", ("bus", "van"), range(4)):
-        save(photo(number), tmp_path / f"photos/{name}/{kind}/{number}.jpg")
+        save(
+            photo([ord(name), ord(kind[0]), number]),
+            tmp_path / f"photos/{name}/{kind}/{number}.jpg",
+        )
     run = [*images, f"data.root={tmp_path / 'photos'}"]
     assert train(*run, "out=b") == 1
-    with patch.object(Layout, "check_classes"), signal_after(1, signal.SIGINT):
+    with patch("zoo.data.images.sources.layouts.check_undivided"), signal_after(1, signal.SIGINT):
         assert train(*run, "out=a") == 130
     assert train("resume=a") == 0
     (tmp_path / "photos/b").rename(tmp_path / "photos/c")

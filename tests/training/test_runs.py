@@ -32,7 +32,7 @@ def test_the_run_folder_and_closing_lines(run, capsys):
     assert set(metrics(folder)) == {"val/loss", "val/count", f"val/{score}", *by_class}
     assert OmegaConf.to_object(OmegaConf.load(folder / "config.yaml")) == last(folder).config
     assert (
-        torch.load(folder / "checkpoints" / "best.ckpt", weights_only=True)["format_version"] == 1
+        torch.load(folder / "checkpoints" / "best.ckpt", weights_only=True)["format_version"] == 2
     )
 
     board = events(folder)

@@ -38,7 +38,7 @@ def test_preprocessing_is_saved_as_primitives(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 2}, "format 2.*Upgrade"), ({"format": None}, "not a fusezoo checkpoint")],
+    [({"format_version": 3}, "format 3.*Upgrade"), ({"format": None}, "not a fusezoo checkpoint")],
 )
 def test_other_formats_are_refused(tmp_path, change, message):
     torch.save(torch.load(VERSION_1, weights_only=True) | change, tmp_path / "a.ckpt")

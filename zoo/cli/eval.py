@@ -27,7 +27,7 @@ from zoo.cli.config import Config
 from zoo.cli.targets import own_data
 from zoo.cli.tasks import TASKS, targets_of
 from zoo.cli.trained import load_trained, run_folder
-from zoo.data.images import ImageData
+from zoo.data.images import ImageData, history
 from zoo.data.images.options import SOURCE_KEYS
 from zoo.data.text.corpus import read_corpus, recover_vocabulary
 from zoo.data.text.streams import EvaluationStream
@@ -54,11 +54,14 @@ _VIEW_KEYS = ("image_size", "fit", "bit_depth", "alpha")
 
 @dataclass(frozen=True)
 class Source:
-    """The `data.*` keys to use. `own` means that they name the data of the training run."""
+    """The `data.*` keys to use. `own` means that they name the data of the training run.
+
+    `whole` is as in `Division`: None for another root, which may yet hold the run's data.
+    """
 
     keys: Config
     own: bool
-    whole: bool
+    whole: bool | None
 
 
 def run(config: Config) -> None:
@@ -80,7 +83,8 @@ def run(config: Config) -> None:
     if not first:
         return
     # The thresholds were chosen on the validation split, so their score there would flatter.
-    if isinstance(task := result.task, SupervisedTask) and (split != "val" or data.whole):
+    fresh = not result.validated and (split != "val" or data.whole is not False)
+    if isinstance(task := result.task, SupervisedTask) and fresh:
         tuned = task.targets.tuned_metrics(task.rows)
         result.metrics.update({f"{split}/{name}": value for name, value in tuned.items()})
     _report(result, weights, split, config["out"])
@@ -111,10 +115,10 @@ def _choose_data(config: Config, weights: Weights) -> Source:
     kept = {key: value for key, value in trained_on.items() if key not in dropped}
     if kept.get("decoder") == "gpu":
         kept["decoder"] = "auto"  # This machine may have none.
-    whole = bool(moved) if config["whole"] is None else config["whole"]
+    whole = False if config["whole"] is None and not moved else config["whole"]
     changed = config["classes"] or any(v is not None for v in config["preprocessing"].values())
     same = all(_same(given, trained_on, key) for key in (*SOURCE_KEYS, *_VIEW_KEYS))
-    return Source(kept | given, same and not (whole or changed), whole)
+    return Source(kept | given, same and not (moved or whole or changed), whole)
 
 
 def _same(given: Config, trained_on: Config, key: str) -> bool:
@@ -151,7 +155,8 @@ def score_pictures(
     result = evaluate_pictures(task, data, split, config["trainer"], source.own)
     if isinstance(data, ImageData) and (skipped := len(data.split(split)) - len(task.rows["loss"])):
         log.warning("%d unreadable pictures are not counted.", skipped)
-    return result
+    validated = isinstance(data, ImageData) and data.division.was_validated(split)
+    return replace(result, validated=validated)
 
 
 def _image_data(weights: Weights, source: Source, device: torch.device) -> ImageData:
@@ -161,6 +166,7 @@ def _image_data(weights: Weights, source: Source, device: torch.device) -> Image
         preprocessing=weights.preprocessing,
         classes=weights.classes,
         whole=source.whole,
+        past=history.evaluating(weights, source.keys, source.whole is False),
     )
     if len(data.classes) != (outputs := weights.options["num_classes"]):
         raise UserError(
@@ -204,7 +210,9 @@ def score_text(
         raise UserError(f"These weights were trained on {unit}. Leave out data.tokens.")
     root, encoding = source.keys.get("root"), source.keys.get("encoding")
     known = recover_vocabulary(weights.vocabulary, root, weights.options["num_classes"])
-    corpus = read_corpus(root, known.unit, vocabulary=known, encoding=encoding, whole=source.whole)
+    corpus = read_corpus(
+        root, known.unit, vocabulary=known, encoding=encoding, whole=source.whole is not False
+    )
     # A text is one stream, which ranks cannot share.
     ids = corpus.split(config["split"])[: None if trainer.is_global_zero else 0]
     task = LanguageTask(model, Recipe(dtype=dtype), known, batch_size=1)

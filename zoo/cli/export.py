@@ -19,10 +19,12 @@ reproduces the model's outputs.
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from zoo.cli.config import Config
 from zoo.cli.trained import load_trained, run_folder
+from zoo.data.images.history import record_of
 from zoo.errors import UserError, unknown_name
 from zoo.training.folder import create
 from zoo.weights.export import FORMATS, check_installed, export, write_timm_config
@@ -39,6 +41,8 @@ def run(config: Config) -> None:
     check_installed(format)
     model, weights = load_trained(config, keep_one_logit=True)
     weights.check_preprocessing()
+    if not weights.samples and (record := record_of(weights)):
+        weights = replace(weights, samples=record.to_dict())
     file = _destination(config, weights, format)
     create(file.parent)
     log.info("Exporting %s from %s", weights.model, weights.source)

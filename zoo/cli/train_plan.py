@@ -30,7 +30,7 @@ _FIXED = (
     *("monitor", "optim.name", "optim._target_", "average.mode", "trainer.accumulate_grad_batches"),
     *("data._target_", "data.dataset", "data.batch_size", "data.image_size", "data.fit"),
     *("data.tokens", "data.lowercase", "data.steps", "data.max_vocabulary"),
-    *("data.split_seed", "data.val_fraction", "data.test_fraction"),
+    *("data.split_seed", "data.val_fraction", "data.test_fraction", "data.fold"),
 )
 _CSV_LOGGER = {"_target_": "lightning.pytorch.loggers.CSVLogger", "name": "csv"}
 

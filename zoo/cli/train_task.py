@@ -13,7 +13,8 @@ from zoo.cli.tasks import TASKS
 from zoo.cli.train_config import settings_of
 from zoo.cli.train_plan import Plan
 from zoo.cli.train_sizing import keep_small_pictures, size_run
-from zoo.data.images import ImageData
+from zoo.data.digest import DigestedData
+from zoo.data.images import ImageData, history
 from zoo.data.text import TextData
 from zoo.data.text.corpus import recover_vocabulary
 from zoo.errors import UserError
@@ -66,8 +67,8 @@ def build_task(plan: Plan, recipe: Recipe, trainer: Trainer) -> tuple[Task, Any,
         f"{sum(p.numel() for p in parameters):,}",
         f"{sum(p.numel() for p in parameters if p.requires_grad):,}",
     )
-    digest = None if "_target_" in config["data"] else data.state_dict()["digest"]
-    if digest and resumed and resumed.data_digest:
+    state = {} if "_target_" in config["data"] else data.state_dict()
+    if isinstance(data, DigestedData) and state and resumed and resumed.data_digest:
         data.load_state_dict({"digest": resumed.data_digest})  # It says if the data differs.
     template = Checkpoint(
         name,
@@ -76,7 +77,8 @@ def build_task(plan: Plan, recipe: Recipe, trainer: Trainer) -> tuple[Task, Any,
         {},
         config,
         training=resumed.training if resumed else None,
-        data_digest=digest,
+        data_digest=state.get("digest"),
+        samples=state.get("samples"),
         **task.describe(),
     )
     return task, data, template
@@ -96,7 +98,10 @@ def image_task(
     else:
         # A run's classes settle a layout that would otherwise be ambiguous.
         names = resumed.classes if resumed else given
-        data = ImageData(**config["data"], seed=recipe.seed, preprocessing=known, classes=names)
+        past = history.resuming(resumed, config["data"]) if resumed else history.tuning(weights)
+        data = ImageData(
+            **config["data"], past=past, seed=recipe.seed, preprocessing=known, classes=names
+        )
         data.dtype = recipe.dtype
         if not resumed:
             keep_small_pictures(config, data)

@@ -13,6 +13,33 @@ _CANDIDATES = ("ascii", "utf-8", "utf-8-sig", *_WIDE, "cp1252")
 _SAMPLE_BYTES = 256
 
 
+def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
+    """A file's text, and Python's name for its encoding."""
+    import chardet
+
+    try:
+        data = path.read_bytes()
+        encoding = (
+            encoding
+            or chardet.detect(
+                data,
+                max_bytes=len(data) + 1,
+                include_encodings=_CANDIDATES,
+                no_match_encoding="utf-8",
+            )["encoding"]
+        )
+        encoding = codecs.lookup(encoding or "utf-8").name
+        return data.decode(encoding).removeprefix("\ufeff"), encoding
+    except OSError as error:
+        raise UserError(f"Can't read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(
+            f"{path}, line {line}: this is not {encoding}. Name its encoding with data.encoding,"
+            " such as cp1251 or shift_jis, or save it as UTF-8."
+        ) from error
+
+
 def detect_encoding(path: Path) -> str:
     """Python's name for the encoding, judged where the file first departs from ASCII."""
     import chardet

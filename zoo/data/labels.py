@@ -1,13 +1,9 @@
-"""From labels as people write them to class names."""
+"""Labels as people and programs spell them."""
 
-import logging
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from decimal import Decimal
-
-log = logging.getLogger(__name__)
 
 SYNSET = re.compile(r"n\d{8}")
 #: What a column or field of labels is called, the likeliest first.
@@ -17,6 +13,7 @@ _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 _EXPONENT = re.compile(r"[-+]?\d(\.\d+)?[eE][-+]\d\d")  # As NumPy and spreadsheets write it.
 # How pandas, R and databases write a gap. "None" is one only among numbers.
 _GAPS = {"", "NA", "N/A", "n/a", "NaN", "nan", "NAN", "<NA>", "NULL", "null", r"\N"}
+_FLAGS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no", ""), False)
 
 
 def fold(name: str) -> str:
@@ -30,6 +27,10 @@ def heading_key(heading: str) -> str:
 
 def is_number(text: str) -> bool:
     return bool(_NUMBER.fullmatch(text))
+
+
+def is_fraction(text: str) -> bool:
+    return bool((number := _NUMBER.fullmatch(canonical(text))) and number[1])
 
 
 def canonical(label: str) -> str:
@@ -49,54 +50,9 @@ def read_labels(cells: Collection[str]) -> dict[str, str]:
     return {cell: "" if cell in gaps else _label(cell) for cell in cells}
 
 
-def name_classes(
-    labels: Collection[str], where: object, learned: Collection[str]
-) -> dict[str, str]:
-    """The class of each of the distinct `labels`. Spellings of one label share the shortest.
-
-    But those that the `learned` classes tell apart stay apart.
-    """
-    spellings = defaultdict(list)
-    for label in sorted(labels, key=lambda label: (len(label), label)):
-        # After 1.9, 1.10 is a section and not a fraction.
-        section = label.endswith(".10") and f"{label[:-2]}9" in labels
-        spellings[label if section else canonical(label)].append(label)
-    names = {label: group[0] for group in spellings.values() for label in group}
-    forms = Counter(map(canonical, learned))
-    names |= {name: name for name in learned if name in names and forms[canonical(name)] > 1}
-    seen: dict[str, str] = {}
-    for name in sorted(set(names.values())):
-        form = fold(unicodedata.normalize("NFKC", name)).lstrip("0")
-        if (other := seen.setdefault(form, name)) != name:
-            log.warning("%s has both '%s' and '%s'. They are two classes.", where, other, name)
-    return names
-
-
-def group_by_class(
-    paths: Mapping[str, list[str]], where: object, learned: Collection[str]
-) -> list[tuple[str, list[str]]]:
-    """Each class and its paths, both sorted, from the `paths` of each label."""
-    classes: dict[str, list[str]] = defaultdict(list)
-    for label, name in name_classes(paths.keys(), where, learned).items():
-        classes[name] += paths[label]
-    return [(name, sorted(classes[name])) for name in sorted(classes)]
-
-
-def warn_of_several(labels: Collection[str], where: object) -> None:
-    """Say so if some of the distinct `labels` look like lists of labels."""
-    lists = []
-    for label in sorted(labels):
-        parts = re.split(r"\s*[,/+&]\s*", label)
-        parts = parts if len(parts) > 1 else label.split()
-        of_labels = len(parts) > 1 and all(p in labels or p.isdigit() for p in parts)
-        if (of_labels and not is_number(label)) or re.search(r"\w ?[;|] ?\w|^\[.*,.*\]$", label):
-            lists.append(label)
-    if lists:
-        log.warning(
-            "%s seems to have several labels in a cell, as in '%s'. A picture has one class, so"
-            " each combination is a class of its own (%d of them).",
-            *(where, lists[0], len(lists)),
-        )
+def read_flag(cell: str) -> bool | None:
+    """Yes or no, where a gap is a no. None for anything else."""
+    return cell not in _GAPS and _FLAGS.get(fold(canonical(cell)))
 
 
 def _label(cell: str) -> str:

@@ -16,7 +16,7 @@ def walk_files(
     `above` are the real paths of the folders that led here. `enters` may turn down a real path.
     """
     real = os.path.realpath(folder)
-    if any(_is_within(ancestor, real) for ancestor in above) or not enters(real):
+    if any(is_within(ancestor, real) for ancestor in above) or not enters(real):
         return
     for entry, is_folder in visible_entries(folder):
         if is_folder:
@@ -41,5 +41,5 @@ def is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _CLUTTER
 
 
-def _is_within(path: str, folder: str) -> bool:
+def is_within(path: str, folder: str) -> bool:
     return os.path.join(path, "").startswith(os.path.join(folder, ""))

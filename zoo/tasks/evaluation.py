@@ -22,12 +22,16 @@ GPU_BATCH_SIZE = 256
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The results over all ranks. `name` names a sample, and `seconds` include warming up."""
+    """The results over all ranks. `name` names a sample, and `seconds` include warming up.
+
+    `validated` means that the weights and thresholds were chosen on some of these samples.
+    """
 
     task: Task
     metrics: dict[str, float]
     seconds: float
     name: Callable[[int], str]
+    validated: bool = False
 
 
 class Loaded(LightningDataModule):

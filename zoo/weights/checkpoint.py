@@ -15,7 +15,7 @@ from zoo.weights.files import DamagedFile, read_pickle
 from zoo.weights.preprocessing import Preprocessing
 
 FORMAT = "fusezoo"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,9 @@ class Checkpoint:
     """A trained model, with what it takes to rebuild it, feed it and name its outputs.
 
     `state_dict` holds the weights that were evaluated, so the averaged ones if there are any.
-    `training` is what a resumed run needs beyond that, and `data_digest` tells it whether the
-    list of its data's files has changed. `targets` holds the thresholds or scales of the outputs.
+    `training` is what a resumed run needs beyond that. `samples` is a `SampleRecord`, and a run
+    that began in format 1 has a `data_digest` of its files' names.
+    `targets` holds the thresholds or scales of the outputs.
     """
 
     model: str
@@ -37,6 +38,7 @@ class Checkpoint:
     vocabulary: Any = None
     training: dict[str, Any] | None = None
     data_digest: str | None = None
+    samples: dict[str, str] | None = None
     targets: dict[str, Any] | None = None
 
 
@@ -64,9 +66,9 @@ def parse_checkpoint(payload: Any, path: Path) -> Checkpoint:
             f"{path} is not a fusezoo checkpoint. Load other weights with model=NAME weights=FILE."
         )
     version = payload.get("format_version")
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise UserError(
-            f"{path} has checkpoint format {version}, and this release reads format "
+            f"{path} has checkpoint format {version}, and this release reads up to format "
             f"{FORMAT_VERSION}. Upgrade fusezoo to load it."
         )
     try:

@@ -10,7 +10,7 @@ from zoo.weights.preprocessing import Preprocessing
 from zoo.weights.record import Weights
 
 KEY = "fusezoo"
-_VERSION = 1
+_VERSION = 2
 
 
 def describe(weights: Weights) -> str:
@@ -27,6 +27,7 @@ def describe(weights: Weights) -> str:
             "vocabulary": weights.vocabulary,
             "task": weights.task,
             "targets": weights.targets,
+            "samples": weights.samples,
             **({"natural_order": True} if weights.natural_order else {}),
         }
     )

@@ -28,6 +28,8 @@ class Weights:
         vocabulary: A language model's vocabulary, as primitives.
         published: The publisher's `top1` and `top5` on ImageNet's validation set, as fractions.
         config: The training run's config, for our own checkpoints.
+        samples: The `SampleRecord` of what they were trained on, as primitives.
+        data_digest: What a checkpoint of format 1 has in its place.
         untrained_aux: Whether the auxiliary heads were never trained.
         natural_order: Whether their maker sorts classes as 1, 2, 10.
         absent: The modules of the head for which they have no tensors.
@@ -47,6 +49,8 @@ class Weights:
     vocabulary: Any = field(default=None, repr=False)
     published: dict[str, float] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict, repr=False)
+    samples: dict[str, str] | None = field(default=None, repr=False)
+    data_digest: str | None = None
     untrained_aux: bool = False
     natural_order: bool = False
     absent: tuple[str, ...] = ()

@@ -127,6 +127,7 @@ def _read_file(model: str | None, path: Path, part: str, options: Mapping[str, A
             wrapped,
             task=ours.task,
             targets=ours.targets,
+            samples=ours.samples,
             unknown_preprocessing=ours.unknown_preprocessing,
         )
     return replace(ours, model=model, options=implied)
@@ -145,6 +146,8 @@ def _from_checkpoint(saved: checkpoint.Checkpoint, path: Path) -> Weights:
         classes=saved.classes,
         vocabulary=saved.vocabulary,
         config=saved.config,
+        samples=saved.samples,
+        data_digest=saved.data_digest,
         unknown_preprocessing=f"was trained on the batches of {module}" if unknown else "",
         task=saved.config.get("task", "classification"),
         targets=saved.targets or {},

@@ -1,14 +1,14 @@
 """What `ImageData` says about its data, and how it serves any Lightning trainer."""
 
 import pickle
-import shutil
 
 import lightning
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
-from tests.data.photos import class_folders, lay_out
+from tests.data.photos import class_folders, epoch, lay_out, save
 from zoo.data.images import ImageData
 from zoo.weights.preprocessing import Preprocessing
 
@@ -37,22 +37,23 @@ def test_the_account_of_a_table_with_many_classes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("classes", "flip", "flips"),
     [
-        lambda root: (root / "cat/0.jpg").rename(root / "cat/x.jpg"),
-        lambda root: (root / "cat/0.jpg").write_text("another picture"),
-        lambda root: (root / "dog/0.jpg").unlink(),
+        (("left", "right"), None, False),
+        (("TurnLeft", "stop", "turn_right"), None, False),
+        (("leftarrow", "rightarrow"), None, False),
+        (("left", "right"), True, True),
+        (("orca", "right whale"), None, True),
     ],
 )
-def test_a_resume_on_other_files_is_noticed(tmp_path, caplog, change):
-    state = ImageData(root=lay_out(tmp_path / "here", *PETS)).state_dict()
-    root = shutil.move(tmp_path / "here", tmp_path / "there")
-    for saved in (state, {}):
-        ImageData(root=root).load_state_dict(saved)
-    assert not caplog.text
-    change(root)
-    ImageData(root=root).load_state_dict(state)
-    assert "The data differs" in caplog.text
+def test_no_flip_turns_one_class_into_another(tmp_path, classes, flip, flips):
+    for label, name in enumerate(classes):
+        for i in range(8):
+            picture = Image.new("L", (8, 8), 10 * label + i)
+            picture.paste(255, (0, 0, 4, 8))
+            save(picture, tmp_path / name / f"{i}.png")
+    images, _ = epoch(ImageData(root=tmp_path, image_size=8, crop="none", flip=flip, workers=0))
+    assert (images[..., 0] < images[..., -1]).any() == flips
 
 
 def test_keys_are_laid_over_the_weights_preprocessing():

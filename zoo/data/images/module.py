@@ -2,18 +2,19 @@
 
 import logging
 import math
-import os
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from lightning import LightningDataModule
 
 from zoo.data import resources
-from zoo.data.classes import relabel
-from zoo.data.digest import DigestedData, digest_of
+from zoo.data.cells import MakeTargets
+from zoo.data.classes import are_mirrored, class_targets, match_classes
+from zoo.data.division import Division, Past
+from zoo.data.identity import SampleRecord
 from zoo.data.images.account import describe_classes
 from zoo.data.images.options import ImageOptions
 from zoo.data.images.pipeline import gpu_decoder
@@ -22,10 +23,9 @@ from zoo.data.images.pipeline.loader import ImageLoader
 from zoo.data.images.pipeline.reading import Reader
 from zoo.data.images.pipeline.sampling import EvalSampler, Sampler, TrainSampler
 from zoo.data.images.pipeline.skipping import SkippedFiles
-from zoo.data.images.sources import datasets
-from zoo.data.images.sources.folders import PictureFolder
-from zoo.data.images.sources.shards import Shards, find_shards
-from zoo.data.images.sources.splits import ArraySplit, Split, hold_out
+from zoo.data.images.pools import PicturePools
+from zoo.data.images.sources.part import Request
+from zoo.data.images.sources.splits import Split
 from zoo.errors import UserError, unknown_name
 from zoo.pictures import warn_afresh
 from zoo.weights.preprocessing import Preprocessing
@@ -39,13 +39,13 @@ _HEAD_START_PARTS = 3
 _UNAUGMENTED = "unaugmented "
 
 
-class ImageData(DigestedData):
+class ImageData(LightningDataModule):
     """Labelled pictures, served as (images, labels) on the device.
 
     `options` are the fields of `ImageOptions`. `preprocessing` is that of the weights in use.
     With `classes`, labels index that list, matched by name; otherwise the training split sets it.
-    `min_size` raises the default image size. With `whole`, an undivided folder is evaluated whole
-    and not split.
+    `min_size` raises the default image size. `targets` makes the task's targets of the labels'
+    cells. `past` and `whole` are as in `Division`.
     """
 
     def __init__(
@@ -55,7 +55,9 @@ class ImageData(DigestedData):
         preprocessing: Preprocessing | None = None,
         classes: list[str] | None = None,
         min_size: int = 1,
-        whole: bool = False,
+        whole: bool | None = False,
+        targets: MakeTargets = class_targets,
+        past: Past | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -68,8 +70,10 @@ class ImageData(DigestedData):
         self.allow_zero_length_dataloader_with_multiple_devices = True
         self._seed, self._whole = seed, whole
         self._in_memory = bool(self.options.dataset) or self.options.root is None
-        self._name, self._source = self._open(classes or [])
-        self._parts: dict[str, Split] | None = None
+        self._past = past = past or Past()
+        self._pools = PicturePools(Request(self.options, classes or (), past.version_1), targets)
+        self._name = self._pools.name
+        self.division = Division(self._pools, self.options, self._name, past, whole)
         self._loaders: dict[str, ImageLoader] = {}
         self._skipped: dict[str, SkippedFiles] = {}
         self._placement: tuple[torch.device, int, int] | None = None
@@ -78,10 +82,10 @@ class ImageData(DigestedData):
         self.preprocessing = self._choose_preprocessing(preprocessing, min_size)
         self.classes = list(classes) if classes is not None else self.own_classes()
         if classes is None:
-            if len(self.classes) < 2:
+            if len(self.classes) < 2 and self.own_split("train").labels.ndim == 1:
                 raise UserError(
                     f"{self._name} has one class, '{self.classes[0]}', and training needs two."
-                    f" It was read as {self._origin('train')}. Check that, and data.root."
+                    f" It was read as {self.division['train'].account}. Check that, and data.root."
                 )
             self.split("val")
 
@@ -92,35 +96,54 @@ class ImageData(DigestedData):
 
     def own_classes(self) -> list[str]:
         """Those of the training split itself, whatever `classes` was given."""
-        return self._find("train").classes
+        return self._pools.pictures(self.division["train"].pool).classes
+
+    def own_split(self, name: str) -> Split:
+        """A split whose labels index its own classes."""
+        pool, rows, _ = self.division[name]
+        pictures = self._pools.pictures(pool)
+        return pictures if len(rows) == len(pictures) else pictures.subset(rows)
 
     def split(self, name: str) -> Split:
         """The train, val or test pictures, with labels that index `classes`."""
-        return relabel(self._find(name), self.classes, f"the {name} split of {self._name}")
+        split, where = self.own_split(name), f"the {name} split of {self._name}"
+        if split.labels.ndim > 1 or split.classes == self.classes:
+            return split
+        index = match_classes(split.classes, self.classes, where, self.options.first_label)
+        return replace(split, classes=self.classes, labels=index[split.labels])
 
     def class_counts(self) -> list[int]:
         """The number of training pictures of each class."""
         return np.bincount(self.split("train").labels, minlength=len(self.classes)).tolist()
 
-    def digest(self) -> str:
-        """Of the training and validation pictures' names, labels and sizes, wherever they lie."""
-        parts = [self._find(name) for name in ("train", "val")]
-        return digest_of(
-            a for part in parts for a in (part.identities(), part.labels, part.sizes())
-        )
+    def record(self) -> SampleRecord:
+        """The samples that a model has met once it has trained on this data."""
+        return self.division.record()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"samples": self.record().to_dict(), "digest": self._past.digest}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keep each sample on the side where it was."""
+        saved = state_dict.get("samples")
+        record = SampleRecord.from_dict(saved) if saved else SampleRecord()
+        self._past = Past(record, "resume", version_1=not saved)
+        self.teardown("resume")
+        self.division = Division(self._pools, self.options, self._name, self._past, self._whole)
 
     def describe(self, split: str | None = None) -> str:
         """How the data was read, for the start of a run: `split`, or else train and val."""
         splits = {name: self.split(name) for name in ([split] if split else ["train", "val"])}
         sizes = " and ".join(f"{len(part):,} {name}" for name, part in splits.items())
-        validates_on_test = "val" not in self._source and not self.options.val_fraction
-        spare = not split and "test" in self._source and not validates_on_test
+        spare = not split and "test" in self._pools and not self.division.validates_on_test()
         lines = [
             f"{self._name}: {sizes} pictures in {len(self.classes):,} classes,"
             f" at {self.preprocessing.describe_size()}",
-            *(f"{name}: {self._origin(name)}" for name in splits),
+            *(f"{name}: {self.division[name].account}" for name in splits),
             *(["test: kept apart, for split=test in `zoo eval`"] if spare else []),
             describe_classes(splits),
+            *["no flips: the classes tell left from right (data.flip)"]
+            * (not split and self.options.flip is None and not self._flips()),
         ]
         return "\n  ".join(lines)
 
@@ -162,9 +185,7 @@ class ImageData(DigestedData):
 
     def predict_dataloader(self) -> ImageLoader:
         """The test pictures, or where there are none the validation pictures."""
-        return self._loader(
-            "test" if "test" in self._source or self.options.test_fraction else "val"
-        )
+        return self._loader("test" if self.division.has_test() else "val")
 
     def teardown(self, stage: str) -> None:
         for loader in self._loaders.values():
@@ -172,81 +193,15 @@ class ImageData(DigestedData):
         self._loaders.clear()
         self._cache_left = None
 
-    def _open(
-        self, classes: list[str]
-    ) -> tuple[str, PictureFolder | Shards | dict[str, ArraySplit]]:
-        options = self.options
-        if options.dataset:
-            root = _absolute(options.root or datasets.DEFAULT_ROOT)
-            return options.dataset, datasets.load_dataset(options.dataset, root, options.download)
-        if options.root is None:
-            return "the built-in sample of Fashion-MNIST", datasets.load_sample()
-        root = _absolute(options.root)
-        if shards := find_shards(root):
-            return str(options.root), Shards(root, shards, options, classes)
-        if not root.is_dir():
-            problem = "is a file" if root.exists() else "does not exist"
-            raise UserError(f"data.root={root} {problem}. Give a folder of pictures or tar shards.")
-        table = _absolute(options.labels) if options.labels else None
-        return str(options.root), PictureFolder(root, table, options, classes)
-
     def _choose_preprocessing(self, given: Preprocessing | None, min_size: int) -> Preprocessing:
         base = given or (_SMALL if self._in_memory else Preprocessing())
         keys = {key: getattr(self.options, key) for key in ("fit", "bit_depth", "alpha")}
         size = self.options.image_size or [max(side, min_size) for side in base.shape]
         return base.with_keys({**keys, "size": size})
 
-    def _origin(self, name: str) -> str:
-        """Where the pictures of a split that was found came from."""
-        source = self._source
-        accounts = (
-            dict.fromkeys(source, "as published") if isinstance(source, dict) else source.accounts
-        )
-        if name in source:
-            return accounts[name]
-        if "all" in source and (name == "train" or self._whole):
-            return accounts["all"]
-        if share := getattr(self.options, f"{name}_fraction"):
-            return f"held out of each class (data.{name}_fraction={share})"
-        return f"the test split, {accounts['test']}"
-
-    def _find(self, name: str) -> Split:
-        """A split under its own class names: one that the source has, or a part held out."""
-        source = self._source
-        if name != "train" and name in source:
-            return source[name]
-        if self._whole and "all" in source:
-            return source["all"]
-        if self._parts is None:
-            self._parts = self._divide()
-        if name != "train" and name in source:
-            return source[name]
-        if name == "val" and not self.options.val_fraction and "test" in source:
-            return source["test"]
-        if name not in self._parts:
-            pool = self._parts.get("train")
-            if name == "val" and pool and len(pool) == len(pool.classes) > 2:
-                raise UserError(
-                    f"Each of the {len(pool):,} pictures in {self._name} is a class of its own, as"
-                    f" '{pool.classes[0]}' is, so none can be held out. Check the labels:"
-                    f" {self._origin('train')}."
-                )
-            mend = f"Add a {name} folder"
-            if name != "train" and self._parts:
-                mend += f", or train with a data.{name}_fraction above 0 and more pictures"
-            raise UserError(f"{self._name} has no {name} split. {mend}.")
-        return self._parts[name]
-
-    def _divide(self) -> dict[str, Split]:
-        source, options = self._source, self.options
-        pool = next((source[name] for name in ("train", "all") if name in source), None)
-        if pool is None:
-            return {}
-        wanted = {"val": options.val_fraction, "test": options.test_fraction}
-        wanted = {name: share for name, share in wanted.items() if share and name not in source}
-        parts = hold_out(pool, list(wanted.values()), options.split_seed) if wanted else [pool]
-        named = zip(("train", *wanted), parts, strict=True)
-        return {name: part for name, part in named if len(part)}
+    def _flips(self) -> bool:
+        """Not by default where a flip would turn one class into another."""
+        return not are_mirrored(self.classes) if self.options.flip is None else self.options.flip
 
     def _place(self) -> tuple[torch.device, int, int, int]:
         """The device, the rank, the number of ranks, and how many of them share this machine."""
@@ -284,7 +239,7 @@ class ImageData(DigestedData):
             augmentation = Augmentation(
                 options.crop or (usual if fit == "crop" else "none"),
                 options.min_scale,
-                options.flip,
+                self._flips(),
                 strong=options.augment == "strong",
                 vertical_flip=options.vertical_flip,
                 fit=fit,
@@ -349,7 +304,3 @@ class ImageData(DigestedData):
         resources.check_cache(reserved, device, local_ranks)
         self._cache_left -= reserved
         return reserved
-
-
-def _absolute(path: Any) -> Path:
-    return Path(os.path.abspath(Path(str(path)).expanduser()))

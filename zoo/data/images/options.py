@@ -11,7 +11,8 @@ from zoo.schema import CONFIGURED, Checked, PathText, Range, Share, Text, config
 #: The keys that say how one particular root is read.
 READING_KEYS = (
     *("layout", "label_pattern", "labels", "file_column", "label_column", "split_column"),
-    *("encoding", "train_split", "val_split", "test_split"),
+    *("encoding", "train_split", "val_split", "test_split", "group_column", "group_pattern"),
+    "first_label",
 )
 SOURCE_KEYS = ("root", "dataset", *READING_KEYS)
 
@@ -31,16 +32,21 @@ class ImageOptions(Checked):
     label_pattern: Text | None = None
     labels: PathText | None = None
     file_column: Text | int | None = None
-    label_column: Text | int | None = None
+    label_column: Text | int | list[Text | int] | None = None
     split_column: Text | int | None = None
     encoding: Text | None = None
     train_split: Text | int | None = None
     val_split: Text | int | None = None
     test_split: Text | int | None = None
+    group_column: Text | int | None = None
+    group_pattern: Text | None = None
+    first_label: Literal[0, 1] | None = None
     download: bool = CONFIGURED
     val_fraction: Annotated[float, Range(0, 0.9)] = CONFIGURED
     test_fraction: Annotated[float, Range(0, 0.9)] = CONFIGURED
     split_seed: Annotated[int, Range(0, 1 << 32)] = CONFIGURED
+    folds: Annotated[int, Range(2, 1000)] | None = None
+    fold: Annotated[int, Range(0, 999)] | None = None
     image_size: _Side | list[_Side] | None = None
     fit: Literal["crop", "squash", "pad"] | None = None
     bit_depth: Annotated[int, Range(1, 32)] | None = None
@@ -49,7 +55,7 @@ class ImageOptions(Checked):
     augment: Literal["none", "basic", "strong"] | None = None
     crop: Literal["resized", "shift", "none"] | None = None
     min_scale: Annotated[float, Range(0.001, 1)] = CONFIGURED
-    flip: bool = CONFIGURED
+    flip: bool | None = None
     vertical_flip: bool = CONFIGURED
     balanced: bool = CONFIGURED
     workers: Annotated[int, Range(0, 1024)] | None = None
@@ -73,12 +79,22 @@ class ImageOptions(Checked):
             )
         if len(set(self.split_names.values())) < len(self.split_names):
             raise UserError("data.train_split, data.val_split and data.test_split must differ.")
-        try:
-            groups = self.label_pattern is None or re.compile(self.label_pattern).groups
-        except re.error as error:
-            raise UserError(f"data.label_pattern is no regular expression: {error}.") from None
-        if not groups:
-            raise UserError("data.label_pattern needs brackets around the label, as in ^(.+)_.")
+        check_folds(self.folds, self.fold)
+        if self.label_column == []:
+            raise UserError("data.label_column is an empty list. Name a column, or leave it out.")
+        for key, what in (("label_pattern", "label"), ("group_pattern", "group")):
+            pattern = getattr(self, key)
+            try:
+                groups = pattern is None or re.compile(pattern).groups
+            except re.error as error:
+                raise UserError(f"data.{key} is no regular expression: {error}.") from None
+            if not groups and (what, pattern.lower()) != ("group", "none"):
+                raise UserError(f"data.{key} needs brackets around the {what}, as in ^(.+)_.")
+
+    @property
+    def label_columns(self) -> list[str | int]:
+        wanted = self.label_column
+        return [] if wanted is None else [wanted] if isinstance(wanted, str | int) else list(wanted)
 
     @property
     def batch(self) -> int:
@@ -90,3 +106,10 @@ class ImageOptions(Checked):
         """What the data calls each split, for those that the user has named."""
         names = {"train": self.train_split, "val": self.val_split, "test": self.test_split}
         return {split: str(name) for split, name in names.items() if name is not None}
+
+
+def check_folds(folds: int | None, fold: int | None) -> None:
+    if fold is not None and not folds:
+        raise UserError("data.fold needs data.folds, the number of folds.")
+    if folds and (fold or 0) >= folds:
+        raise UserError(f"With data.folds={folds}, data.fold is from 0 to {folds - 1}.")

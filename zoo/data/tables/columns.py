@@ -1,199 +1,224 @@
-"""Each row's label and split, from one column of a table or from several of yes and no."""
+"""Which columns of a table hold the labels, the splits and the groups.
 
-import logging
-from collections.abc import Collection, Mapping
+Where that could be one of several, the refusal gives the key for each.
+"""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from zoo.data.images.sources.file_column import has_row_numbers, is_headed_index
+from zoo.data.groups import Groups, group_keys
 from zoo.data.labels import (
     LABEL_HEADINGS,
     SYNSET,
     canonical,
     fold,
     is_number,
+    read_flag,
     read_labels,
 )
 from zoo.data.split_names import parse_split, split_in, split_named, words_of
-from zoo.data.tables.reading import Table
+from zoo.data.tables.table import Table
 from zoo.errors import UserError, unknown_name
 
-log = logging.getLogger(__name__)
+Column = str | int
 
-_YES, _NO = {"1", "true", "yes"}, {"0", "false", "no", ""}
+_INDEX_HEADING = re.compile(r"|unnamed\d+|level\d|index|idx|row(n|no|num|number|id)?")
 _SPLIT_WORDS = {"split", "splits", "partition"}
 _VAGUE_SPLIT_HEADINGS = {"set", "subset", "dataset"}
 _FLAG_WORDS = {"is", "in", "for", "image", "sample"}
 _SHORT_SPLITS = {"tr", "va", "te", "ts"}
-_ONE_HOT_SHARE, _STRAY_SHARE = 0.9, 0.05
-_SPLIT_KEYS = (
-    "Say which cells mean what with data.train_split, data.val_split and data.test_split, or set"
-    " data.split_column=none."
+_GROUP_HEADING = re.compile(
+    r"(patient|subject|participant|person|lesion|case|study|slide|track|video|sequence|group)"
+    r"(u?id|no|nr|num|number|name)?"
 )
+_SHOWN_COLUMNS = 50
 
 
-class Reading(NamedTuple):
-    """A value for each row, "" where it has none, and the columns that gave them."""
+class SplitColumn(NamedTuple):
+    """Each row's split, "" where it is in none, and the columns that say so."""
 
     values: list[str]
     columns: list[int]
 
 
-def headed_label_column(table: Table, taken: Collection[int]) -> int | None:
-    for heading in LABEL_HEADINGS:
-        found = [i for i in range(len(table.header)) if table.key(i) == heading and i not in taken]
-        if any(table.columns[i] != table.columns[found[0]] for i in found[1:]):
-            raise UserError(
-                f"{table.path} has two columns headed {table.name(found[0])}. Set data.label_column"
-                f" to {found[0] + 1} or {found[1] + 1}."
-            )
-        if found:
-            return found[0]
-    return None
+def named_columns(table: Table, wanted: Column | Sequence[Column] | None, key: str) -> list[int]:
+    """Those that `data.<key>` names. `none` names no column of splits or groups."""
+    if wanted is None or (key != "label_column" and fold(str(wanted)) == "none"):
+        return []
+    names = [wanted] if isinstance(wanted, str | int) else wanted
+    return [table.find(name, key) for name in names]
 
 
-def read_label_column(table: Table, column: int) -> Reading:
-    labels = read_labels(set(table.columns[column]))
-    return Reading([labels[cell] for cell in table.columns[column]], [column])
+def is_headed_index(table: Table, column: int) -> bool:
+    return bool(table.header and _INDEX_HEADING.fullmatch(table.key(column)))
 
 
-def guess_labels(table: Table, file: int, free: list[int], classes: Collection[str]) -> Reading:
-    """The labels among columns whose headings don't say, or else the folders in the column `file`.
+def has_row_numbers(table: Table, column: int) -> bool:
+    """Whether a column counts the rows, or is headed like an index and holds numbers."""
+    cells = table.columns[column]
+    if is_headed_index(table, column):
+        return all(map(is_number, filter(None, cells))) and 2 * len(set(cells)) > len(cells)
+    start = int(cells[:1] == ["1"])
+    return len(cells) > 1 and all(cell == str(i) for i, cell in enumerate(cells, start))
 
-    `classes` are those of other splits.
+
+def label_columns(
+    table: Table,
+    free: Sequence[int],
+    wanted: Column | Sequence[Column] | None = None,
+    known: Collection[str] = (),
+) -> list[int]:
+    """The column of labels, or the columns of 0 and 1. None if no `free` column holds anything.
+
+    `wanted` is `data.label_column`, and `known` are the classes of the model or of other splits.
     """
-    filled = [i for i in free if any(table.columns[i])]
-    # Two or three labels may well be 0, 1, 2.
-    few = len(table.lines) <= 3
-    unheaded = range(max(len(table.header), 1), len(table.columns))
-    doubtful = [i for i in filled if i in unheaded or (few and i and not is_headed_index(table, i))]
-    left = [i for i in filled if not has_row_numbers(table, i) or i in doubtful]
-    if all(has_row_numbers(table, i) and i < file for i in filled):
-        folders = [f"/{cell}".replace("\\", "/").split("/")[-2] for cell in table.columns[file]]
-        if all(folders) and len(set(folders)) > 1:
-            return Reading(folders, [file])
-    if not (left := left or (filled if few else [])):
-        other = f", or set data.label_column={table.name(filled[0])}" if filled else ""
-        raise UserError(
-            f"{table.path} names the pictures but has no labels. Add a 'label' column{other}."
+    if wanted is not None:
+        return named_columns(table, wanted, "label_column")
+    choices, flags = headed_labels(table, free), []
+    alike = (
+        table.columns[i] == table.columns[choices[0]]
+        or (
+            table.key(i) != table.key(choices[0])
+            and one_to_one(table.columns[choices[0]], table.columns[i])
         )
-    if one_hot := read_one_hot(table, left):
-        return one_hot
-    named = [i for i in left if all(c in classes or SYNSET.fullmatch(c) for c in table.columns[i])]
-    if len(choices := named or left) == 1:
-        if table.header and not named:
-            log.warning("The labels are column '%s' of %s.", table.name(left[0]), table.path)
-        return read_label_column(table, choices[0])
-    if table.header and all(_flags(table, i) for i in left):
-        raise UserError(
-            f"{table.path} has columns of 0 and 1, but not one 1 in each row. A picture has one"
-            " class. To learn one column's 0 against its 1, set data.label_column."
-        )
-    names = ", ".join(map(table.name, choices))
-    raise UserError(
-        f"Which column of {table.path} holds the labels? Set data.label_column: {names}."
+        for i in choices[1:]
     )
+    if choices and all(alike):
+        return choices[:1]
+    if not choices:
+        choices = [i for i in free if any(table.columns[i])]
+        flags = [i for i in choices if table.heading(i) and _flags(table, i)]
+    rivals = [[i] for i in choices if i not in flags] + [flags] * bool(flags)
+    if rivals[1:]:
+        # Known names settle it. Known numbers don't: any column may hold those.
+        names = {name for name in known if not is_number(name)}
+        headed = [i for i in flags if table.heading(i) in names]
+        holding = [[i] for i in choices if _holds_only(table.columns[i], names)]
+        rivals = holding + [headed] * (len(headed) == len(names) > 1) or rivals
+    if rivals[1:]:
+        raise _which_labels(table, rivals)
+    return rivals[0] if rivals else []
 
 
-def read_one_hot(table: Table, free: list[int]) -> Reading | None:
-    """Labels from columns of 0 and 1 that are headed by their classes. A gap is a 0."""
-    flags, strays = _class_flags(table, free)
-    marked = _marked(flags, {i: table.heading(i) for i in flags})
-    singles = sum(len(row) == 1 for row in marked)
-    if len(flags) < 2 or not singles or singles < _ONE_HOT_SHARE * sum(map(bool, marked)):
-        return None
-    if 2 * singles <= len(marked):
-        return None
-    if odd := strays.union(row for row, names in enumerate(marked) if names[1:]):
-        message = (
-            "%s: left out %d rows with several labels or a cell that is no 0 or 1, as line %d."
-        )
-        log.warning(message, table.path, len(odd), table.lines[min(odd)])
-    labels = [names[0] if names and row not in odd else "" for row, names in enumerate(marked)]
-    return Reading(labels, list(flags))
+def headed_labels(table: Table, free: Sequence[int]) -> list[int]:
+    """The columns that are headed as labels, or that declare their classes. The likeliest first."""
+    headed = [i for heading in LABEL_HEADINGS for i in free if table.key(i) == heading]
+    return headed or [i for i in free if i in table.class_names]
+
+
+def one_to_one(first: Sequence[object], second: Sequence[object]) -> bool:
+    """Whether two columns divide the rows alike, as a class's number and its name do."""
+    return len(set(first)) == len(set(second)) == len(set(zip(first, second, strict=True)))
+
+
+def read_groups(
+    table: Table, free: Sequence[int], wanted: Column | None, labels: Sequence[int]
+) -> list[Groups]:
+    """The groups of `data.group_column`, or else of each `free` column of repeated ids."""
+    columns = named_columns(table, wanted, "group_column")
+    if wanted is None:
+        columns = [i for i in free if _holds_groups(table, i, labels)]
+    found = []
+    for i in columns:
+        ids = read_labels(set(table.columns[i]))
+        keys = group_keys([ids[cell] for cell in table.columns[i]])
+        found.append(Groups(keys, f"data.group_column={table.name(i)}", wanted is not None))
+    return found
 
 
 def read_splits(
-    table: Table, free: list[int], wanted: str | int | None, names: Mapping[str, str]
-) -> Reading | None:
+    table: Table, free: Sequence[int], wanted: Column | None, names: Mapping[str, str]
+) -> SplitColumn | None:
     """Each row's split, or None if no column gives splits.
 
     `wanted` is `data.split_column`, and `names` are the cells that the user has given to splits.
     """
-    if wanted is not None and fold(str(wanted)) == "none":
-        return None
-    if wanted is not None:
-        columns = [table.find(wanted, "split_column")]
-    elif not (columns := _split_columns(table, free)):
+    columns = named_columns(table, wanted, "split_column")
+    if not (columns := split_columns(table, free) if wanted is None else columns):
+        for split, name in names.items():
+            raise UserError(
+                f"data.{split}_split={name} is no folder or table. If it is a cell of"
+                f" {table.path}, name its column with data.split_column."
+            )
         return None
     if not names and all(split_in(table.heading(i)) and _flags(table, i) for i in columns):
-        return Reading(_flagged_splits(table, columns, sure=wanted is not None), columns)
-    if len(columns) > 1:
+        values = _flagged_splits(table, columns, sure=wanted is not None)
+    elif columns[1:]:
         listed = ", ".join(map(table.name, columns))
         raise UserError(
             f"Which column of {table.path} holds the splits? Set data.split_column: {listed}."
         )
-    cells = table.columns[columns[0]]
-    meanings = _split_meanings(set(cells), names)
-    return Reading([meanings[cell] for cell in cells], columns)
-
-
-def splits_in(table: Table, column: int) -> set[str | None]:
-    cells = set(table.columns[column])
-    return set(map(split_named, cells)) - {None} if len(cells) < 100 else set()
+    else:
+        meanings = _split_meanings(set(table.columns[columns[0]]), names)
+        values = [meanings[cell] for cell in table.columns[columns[0]]]
+    return SplitColumn(values, columns)
 
 
 def unreadable_split(table: Table, row: int, column: int) -> UserError:
     return UserError(
         f"{table.path}, line {table.lines[row]}: the split is '{table.columns[column][row]}' in"
-        f" column {table.name(column)}, and not train, val or test. {_SPLIT_KEYS}"
+        f" column {table.name(column)}, and not train, val or test. Say which cells mean what with"
+        " data.train_split, data.val_split and data.test_split, or set data.split_column=none."
     )
 
 
-def _class_flags(table: Table, free: list[int]) -> tuple[dict[int, list[bool]], set[int]]:
-    """The columns that may be classes, and the rows where one holds neither yes nor no.
-
-    A typing error or a row of totals must not cost a whole class. But a column with such a cell may
-    also be a count, so it is a class only if its 1s are in rows that have none yet.
-    """
-    read = {}
-    for i in filter(table.heading, free):
-        forms = {c: fold(canonical(f)) for c, f in read_labels(set(table.columns[i])).items()}
-        cells = [forms[cell] for cell in table.columns[i]]
-        odd = {row for row, cell in enumerate(cells) if cell not in _YES and cell not in _NO}
-        numbers = sum(is_number(cells[row]) for row in odd)
-        if max(numbers, len(odd) - 1) <= _STRAY_SHARE * len(cells):
-            read[i] = [cell in _YES for cell in cells], odd
-    flags = {i: marks for i, (marks, odd) in read.items() if not odd}
-    taken = {row for marks in flags.values() for row, yes in enumerate(marks) if yes}
-    for i, (marks, odd) in read.items():
-        if odd and any(marks) and not any(marks[row] for row in taken):
-            flags[i] = marks
-    return flags, {row for i in flags for row in read[i][1]}
-
-
-def _split_columns(table: Table, free: list[int]) -> list[int]:
+def split_columns(table: Table, free: Sequence[int]) -> list[int]:
     """Those that are headed as splits, or else hold splits' names, or else are headed by them."""
     headed, holding, flags = [], [], []
-    for i in free:
-        cells = set(table.columns[i]) - {""}
-        splits = splits_in(table, i)
-        words = set(words_of(table.heading(i)))
-        codes = 1 < len(cells) <= 3 and all(is_number(cell) or len(cell) < 4 for cell in cells)
+    filled = [i for i in free if any(table.columns[i])]
+    for i in filled:
+        cells = set(table.columns[i])
+        splits = set(map(split_named, cells)) - {None} if len(cells) < 100 else set()
+        few, words = 1 < len(cells) <= 3, set(words_of(table.heading(i)))
         if table.key(i) in _VAGUE_SPLIT_HEADINGS or words & _SPLIT_WORDS:
-            if splits or codes or (cells and table.key(i) in _SPLIT_WORDS):
-                headed.append(i)
-        elif len(splits) > 1 or _may_be_splits(set(table.columns[i]), splits):
+            codes = few and all(is_number(cell) or len(cell) < 4 for cell in cells)
+            headed += [i] if splits or codes or table.key(i) in _SPLIT_WORDS else []
+        elif len(splits) > 1 or (few and _may_be_splits(cells, splits)):
             holding.append(i)
         elif (name := parse_split(table.heading(i))) and _FLAG_WORDS.issuperset(name.qualifiers):
             flags += [i] if len(set(_flags(table, i))) == 2 else []
     return [i for i in headed if table.key(i) == "split"] or headed or holding or flags
 
 
+def _which_labels(table: Table, rivals: list[list[int]]) -> UserError:
+    def name(i: int) -> str:
+        return table.name(i) if table.header.count(table.heading(i)) == 1 else str(i + 1)
+
+    keys = [f"[{','.join(map(name, c))}]" if c[1:] else name(c[0]) for c in rivals]
+    listed = ", ".join(keys[:_SHOWN_COLUMNS])
+    return UserError(
+        f"Which column of {table.path} holds the labels? Set data.label_column: {listed}."
+    )
+
+
+def _holds_only(cells: list[str], names: Collection[str]) -> bool:
+    labels = set(read_labels(set(cells)).values()) - {""}
+    return bool(labels) and all(label in names or SYNSET.fullmatch(label) for label in labels)
+
+
+def _holds_groups(table: Table, column: int, labels: Sequence[int]) -> bool:
+    """Repeated ids. An id that follows from the label, as class_id does, is no group."""
+    is_id = words_of(table.heading(column))[-1:] in (["id"], ["uid"], ["uuid"])
+    named = _GROUP_HEADING.fullmatch(table.key(column))
+    if not (is_id or named):
+        return False
+    cells = table.columns[column]
+    ids = read_labels(set(cells))
+    filled = [cell for cell in cells if ids[cell]]
+    if not 1 < len(set(filled)) < len(filled):
+        return False
+    if not labels or (named and is_id):
+        return True
+    classes = list(zip(*(table.columns[i] for i in labels), strict=True))
+    return len(set(zip(classes, cells, strict=True))) > len(set(classes))
+
+
 def _may_be_splits(cells: set[str], splits: Collection[str | None]) -> bool:
     """As test beside a word that we don't know. But valid beside invalid is a status."""
     forms = set(map(fold, cells))
     plain = "train" in splits or "test" in splits or not forms.isdisjoint(("val", "validation"))
-    return 1 < len(cells) <= 3 and (plain or forms <= _SHORT_SPLITS)
+    return plain or forms <= _SHORT_SPLITS
 
 
 def _split_meanings(cells: set[str], names: Mapping[str, str]) -> dict[str, str]:
@@ -215,15 +240,16 @@ def _split_meanings(cells: set[str], names: Mapping[str, str]) -> dict[str, str]
 
 def _flagged_splits(table: Table, columns: list[int], sure: bool) -> list[str]:
     """For columns such as fastai's is_valid and CUB's is_training_image."""
-    splits = {i: str(split_in(table.heading(i))) for i in columns}
-    marked = _marked({i: _flags(table, i) for i in columns}, splits)
-    if "train" not in splits.values() and 2 * sum(map(bool, marked)) > len(marked) and not sure:
+    splits = [str(split_in(table.heading(i))) for i in columns]
+    rows = zip(*(_flags(table, i) for i in columns), strict=True)
+    marked = [[split for split, yes in zip(splits, row, strict=True) if yes] for row in rows]
+    if "train" not in splits and 2 * sum(map(bool, marked)) > len(marked) and not sure:
         name = table.name(columns[0])
         raise UserError(
             f"Does the column {name} of {table.path} mark a split? It marks most rows. If so, set"
             f" data.split_column={name}, and otherwise data.split_column=none."
         )
-    unmarked = next((split for split in ("train", "test") if split not in splits.values()), "")
+    unmarked = next((split for split in ("train", "test") if split not in splits), "")
     return ["" if row[1:] else row[0] if row else unmarked for row in marked]
 
 
@@ -231,13 +257,7 @@ def _flags(table: Table, column: int) -> list[bool]:
     """A column as yes and no, or nothing if it holds anything else."""
     marks = {}
     for cell in set(table.columns[column]):
-        if (form := fold(canonical(cell))) not in _YES | _NO:
+        if (flag := read_flag(cell)) is None:
             return []
-        marks[cell] = form in _YES
+        marks[cell] = flag
     return [marks[cell] for cell in table.columns[column]]
-
-
-def _marked(flags: Mapping[int, list[bool]], names: Mapping[int, str]) -> list[list[str]]:
-    """For each row, the names of the columns that say yes."""
-    rows = zip(*flags.values(), strict=True)
-    return [[names[i] for i, yes in zip(flags, row, strict=True) if yes] for row in rows]

@@ -1,172 +1,98 @@
-"""The header and rows of a label table, as spreadsheets and programs save it."""
+"""The header and rows of a table, as spreadsheets and programs save it."""
 
 import csv
 import io
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from zoo.data.encoding import detect_encoding
-from zoo.data.images.sources.files import PICTURE_SUFFIXES, is_picture
-from zoo.data.images.sources.picture_index import PictureIndex
+from zoo.data.cells import cell_of
+from zoo.data.encoding import read_text
 from zoo.data.labels import LABEL_HEADINGS, heading_key, is_number
-from zoo.errors import UserError, unknown_name
+from zoo.data.tables.parquet import read_parquet
+from zoo.data.tables.table import Table
+from zoo.errors import UserError
 
-# Workbooks are found so that they can be refused by name.
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".ods")
 MAX_TABLE_BYTES = 1 << 30
 FILE_HEADING = re.compile(
     r"(file|image|img|photo|picture|pic)(file)?(name|path|id|number|no)?s?|name|path|fname"
 )
 
+_WORKBOOK = "a workbook. Save its sheet as CSV, and remove the workbook"
 _NOT_TEXT = {
-    (
-        b"PK\x03\x04",
-        b"\xd0\xcf\x11\xe0",
-    ): "a workbook. Save its sheet as CSV, and remove the workbook",
-    (b"PAR1\x15",): "a Parquet file. Save it as CSV",
-    (b"\x1f\x8b",): "compressed. Unpack it with gunzip",
+    b"PK\x03\x04": _WORKBOOK,
+    b"\xd0\xcf\x11\xe0": _WORKBOOK,
+    b"\x1f\x8b": "compressed. Unpack it with gunzip",
 }
-_LIST_SUFFIXES = (".txt", ".jsonl", ".lst")
-_ANSWER_FORM = re.compile(r"samplesubmi|submission(sample|format|example|template)")
-_MAX_LISTS = 16
-_DELIMITERS = (",", ";", "\t", "|", " ")
-_PREVIEW_ROWS = 1000
+_SEPARATORS = (",", ";", "\t", "|", " ")
+_PREVIEW_ROWS, _TITLE_ROWS = 1000, 10
 
 Row = tuple[int, list[str]]
+#: How surely a cell names a sample: 0 if it does not.
+Names = Callable[[str], int]
 
 
-@dataclass(frozen=True)
-class Table:
-    """`columns` hold the cells below the `header`, which may be empty, and `lines` their lines.
+def read_table(
+    path: Path, encoding: str | None, headings: Collection[object] = (), names: Names | None = None
+) -> Table:
+    """A CSV, TSV, JSON Lines or Parquet file.
 
-    `widths` count each row's cells up to the last that is filled.
+    One of `headings`, or a heading of labels, marks the header among the first rows. Where the
+    samples are files, the cells that `names` knows show the separator and where the rows begin.
     """
-
-    path: Path
-    encoding: str
-    header: list[str]
-    columns: list[list[str]]
-    lines: list[int]
-    widths: list[int]
-
-    def heading(self, column: int) -> str:
-        return _cell(self.header, column)
-
-    def key(self, column: int) -> str:
-        return heading_key(self.heading(column))
-
-    def name(self, column: int) -> str:
-        """What a `data.*_column` key calls the column."""
-        return self.heading(column) or str(column + 1)
-
-    def find(self, wanted: str | int, key: str) -> int:
-        """The column of a heading or number, given as `data.<key>`."""
-        wanted, columns = str(wanted), range(len(self.columns))
-        for form in (str, heading_key):
-            for column in columns:
-                if form(wanted) and form(self.heading(column)) == form(wanted):
-                    return column
-        if wanted.isdecimal() and int(wanted) - 1 in columns:
-            return int(wanted) - 1
-        raise unknown_name(f"data.{key} of {self.path}", wanted, map(self.name, columns))
-
-
-def find_tables(files: list[Path]) -> list[Path]:
-    """The tables among a folder's files, or else its few text files that list pictures."""
-    # A competition's form for the answers has made-up labels.
-    files = [file for file in files if not _ANSWER_FORM.search(heading_key(file.stem))]
-    tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES]
-    lists = [file for file in files if file.suffix.lower() in _LIST_SUFFIXES]
-    return tables or list(filter(_lists_pictures, lists if len(lists) <= _MAX_LISTS else ()))
-
-
-def read_table(path: Path, encoding: str | None, pictures: PictureIndex) -> Table:
-    """Cells that name `pictures` show the delimiter, and where the titles and header end."""
-    text, encoding = _read_text(path, encoding)
+    try:
+        with path.open("rb") as file:
+            start, size = file.read(5), file.seek(0, io.SEEK_END)
+    except OSError as error:
+        raise UserError(f"Can't read the table {path}: {error.strerror}.") from error
+    if start == b"PAR1\x15" or path.suffix.lower() == ".parquet":
+        return read_parquet([path])
+    if size > MAX_TABLE_BYTES:
+        raise UserError(f"{path} is over the limit of 1 GiB for a table.")
+    for magic, problem in _NOT_TEXT.items():
+        if start.startswith(magic):
+            raise UserError(f"{path} is {problem}.")
     if path.suffix.lower() == ".json":
-        raise UserError(f"{path} is JSON. Save it as CSV, or as .jsonl with an object a picture.")
+        raise UserError(f"{path} is JSON. Save it as CSV, or as .jsonl with an object a sample.")
+    text, encoding = read_text(path, encoding)
+    csv.field_size_limit(max(csv.field_size_limit(), size))
     if path.suffix.lower() == ".jsonl":
         header, rows = _json_rows(text, path)
     else:
-        delimiter, column = _find_names(text, pictures, path, encoding)
-        rows = list(_rows(text, delimiter, path))
-        header, first = _find_header(rows, column, pictures)
+        separator, column = _find_separator(text, names, path)
+        rows = list(_rows(text, separator, path))
+        keys = {*LABEL_HEADINGS, *(heading_key(str(heading)) for heading in headings)}
+        header, first = _find_header([row for _, row in rows], keys, column, names)
         rows = [(line, row) for line, row in rows[first:] if row != header]
-        # R heads every column but the rows' names.
-        shifted = column and FILE_HEADING.fullmatch(heading_key(_cell(header, column - 1)))
-        if shifted and all(len(row) == len(header) + 1 for _, row in rows):
-            header = ["", *header]
-    widths = [max(i for i, cell in enumerate(row) if cell) + 1 for _, row in rows]
-    columns = [[_cell(row, i) for _, row in rows] for i in range(max([len(header), *widths]))]
-    return Table(path, encoding, header, columns, [line for line, _ in rows], widths)
+        header = _align(
+            header, [row for _, row in rows], separator, column if names else None, path
+        )
+    width = max([len(header), *(len(row) for _, row in rows)])
+    columns = [[_cell(row, i) for _, row in rows] for i in range(width)]
+    while columns[len(header) :] and not any(columns[-1]):
+        columns.pop()
+    return Table(path, encoding, header, columns, [line for line, _ in rows])
 
 
-def no_file_column(path: Path, encoding: str, pictures: PictureIndex) -> UserError:
-    example = next((name for name in pictures.paths if not name.isascii()), None)
-    hint = f" It was read as {encoding}: see data.encoding." if example else ""
-    return UserError(
-        f"No column of {path} names a picture in the folder, such as"
-        f" {example or pictures.paths[0]}. It needs a column of file names and one of labels.{hint}"
-    )
-
-
-def cell_of(value: Any) -> str:
-    """A JSON value as a table would hold it."""
-    if isinstance(value, list) and len(value) < 2:
-        return cell_of(value[0]) if value else ""
-    return "" if value is None else str(value).strip()
-
-
-def _lists_pictures(file: Path) -> bool:
-    """Whether most of its first lines hold a picture's name and something more."""
-    try:
-        with file.open(encoding=detect_encoding(file), errors="replace") as text:
-            lines = text.read(1 << 14).lower().split("\n")
-    except OSError:
-        return False
-    rows = [words for line in lines if (words := re.findall(r'[^\s,;|"]+', line))]
-    listed = [row for row in rows if row[1:] and any(w.endswith(PICTURE_SUFFIXES) for w in row)]
-    return 2 * len(listed) > len(rows)
-
-
-def _read_text(path: Path, encoding: str | None) -> tuple[str, str]:
-    try:
-        if path.stat().st_size > MAX_TABLE_BYTES:
-            raise UserError(f"{path} is over the limit of 1 GiB for a label table.")
-        data = path.read_bytes()
-        for start, problem in _NOT_TEXT.items():
-            if data.startswith(start):
-                raise UserError(f"{path} is {problem}.")
-        encoding = encoding or detect_encoding(path)
-        return data.decode(encoding).removeprefix("\ufeff"), encoding
-    except OSError as error:
-        raise UserError(f"Can't read the label table {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(
-            f"{path}, line {line}: this is not {encoding}. Name the table's encoding with"
-            " data.encoding, such as cp1251 or shift_jis, or save it as UTF-8."
-        ) from error
-
-
-def _rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
+def _rows(text: str, separator: str, path: Path, strict: bool = True) -> Iterator[Row]:
     """The rows that hold anything, with their line numbers."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    # Programs that write tabs seldom quote, and a text may well begin with a quotation.
+    bare = separator == "\t" and re.search(r'(?m)(^|\t)"(?!([^"]|"")*+" *(\t|\r|$))', text)
+    quoting: Any = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
+    lines = io.StringIO(text + "\n\0", newline=None)
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True)
     line = 1
-    try:
-        for row in reader:
-            cells = [cell.strip().strip("\ufeff\u200b\x1a\0") for cell in row]
-            if any(cells):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"{path}, line {line}: {error}. Check its quotes.") from error
+    for row in reader:
+        if strict and row and row[-1].endswith("\n\0"):  # The cell has run on to the file's end.
+            raise UserError(f"{path}, line {line}: a quote is never closed. Check its quotes.")
+        cells = [cell.strip().strip("\ufeff\u200b\x1a\0") for cell in row]
+        if any(cells):
+            yield line, cells
+        line = reader.line_num + 1
 
 
 def _json_rows(text: str, path: Path) -> tuple[list[str], list[Row]]:
@@ -181,59 +107,89 @@ def _json_rows(text: str, path: Path) -> tuple[list[str], list[Row]]:
     return header, [(line, row) for line, row in rows if any(row)]
 
 
-def _find_names(text: str, pictures: PictureIndex, path: Path, encoding: str) -> tuple[str, int]:
-    """The delimiter and column under which the most cells name different pictures."""
-    for limit in (_PREVIEW_ROWS, None):
+def _find_separator(text: str, names: Names | None, path: Path) -> tuple[str, int]:
+    """The one that gives a column of `names`, and most rows one width. Also that column."""
+    for limit in (_PREVIEW_ROWS, None) if names else (_PREVIEW_ROWS,):
         scores = {}
-        for delimiter in _DELIMITERS:
-            columns, widths = defaultdict(set), Counter[int]()
-            for _, row in islice(_rows(text, delimiter, path), limit):
+        for separator in _SEPARATORS if names else _SEPARATORS[:-1]:
+            columns, widths = defaultdict(set), Counter({1: 0})
+            for _, row in islice(_rows(text, separator, path, strict=False), limit):
                 widths[len(row)] += len(row) > 1
                 for i, cell in enumerate(row):
                     columns[i].add(cell)
             for i, cells in columns.items():
-                if names := list(filter(pictures.knows, cells)):
-                    # A name with its suffix counts for more than a number, which may be a row's.
-                    score = sum(1 + is_picture(name) for name in names)
-                    # What seems a name's folder may be the cells before it.
-                    clean = sum(not re.search("[;|\t]", name) for name in names)
-                    scores[delimiter, i] = (score, max(widths.values()), clean)
+                found = {cell: score for cell in cells if (score := names(cell))} if names else {}
+                # What seems a name's folder may be the cells before it.
+                clean = sum(not re.search("[;|\t]", name) for name in found)
+                if found or not names:
+                    scores[separator, i] = (sum(found.values()), max(widths.values()), clean)
         if scores:
             return max(scores, key=scores.__getitem__)
-    raise no_file_column(path, encoding, pictures)
+    return ",", 0
 
 
-def _find_header(rows: list[Row], column: int, pictures: PictureIndex) -> tuple[list[str], int]:
-    """The header, or an empty one, and the index of the row after it."""
-    cells = [row for _, row in rows]
-    top = cells[0][not cells[0][0] :]
-    # pandas numbers the columns that have no names.
-    numbered = len(cells) > 1 and top == [str(i) for i in range(len(top))]
-    if numbered and not (cells[0][0] and is_number(_cell(cells[1], column))):
-        return cells[0], 1
+def _find_header(
+    rows: list[list[str]], keys: Collection[str], column: int, names: Names | None
+) -> tuple[list[str], int]:
+    """The header, or an empty one, and the index of the row after it. Titles stand above it."""
 
     def heads_files(row: list[str]) -> bool:
         return bool(FILE_HEADING.fullmatch(heading_key(_cell(row, column))))
 
-    names = (_cell(row, column) for row in cells)
-    known = (i for i, name in enumerate(names) if is_picture(name) or pictures.knows(name))
-    first = next((i for i in known if not heads_files(cells[i])), len(cells))
-    later = cells[first : first + _PREVIEW_ROWS]
-    below = {pair for row in later for pair in enumerate(row)}
-    for i in range(first):
-        if any(heading_key(cell) in LABEL_HEADINGS for cell in cells[i]):
-            return cells[i], i + 1
-    above = [i for i in reversed(range(first)) if sum(map(bool, cells[i])) > 1]
-    for i in above:
-        if heads_files(cells[i]):
-            return cells[i], i + 1
-    for i in above:
-        # Or it is the row of a picture that is missing.
-        repeats = any(pair in below for pair in enumerate(cells[i]) if pair[1])
-        if not is_number(_cell(cells[i], column)) and (not repeats or cells[i] in later):
-            return cells[i], i + 1
+    # pandas numbers the columns that have no names.
+    top = rows[0][not rows[0][0] :] if rows[1:] else [""]
+    numbered = top == [str(i) for i in range(len(top))]
+    if numbered and not (rows[0][0] and is_number(_cell(rows[1], column))):
+        return rows[0], 1
+    if names:
+        named = (i for i, row in enumerate(rows) if names(_cell(row, column)))
+        first = next((i for i in named if not heads_files(rows[i])), 0)
+    else:
+        filled = [sum(map(bool, row)) for row in rows[:_PREVIEW_ROWS]]
+        first = filled.index(max(filled, key=filled.count)) + 1 if filled else 0
+        top = [
+            cell for row in rows[:_PREVIEW_ROWS] for cell in row if heading_key(cell[:50]) in keys
+        ]
+        marked = (
+            i + 1
+            for i, row in enumerate(rows[:_TITLE_ROWS])
+            if any(top.count(cell) == 1 for cell in row)
+        )
+        first = max(first, next(marked, 0))
+    above = [i for i in range(first) if sum(map(bool, rows[i])) > 1]
+    for i in above or range(first):
+        if any(heading_key(cell) in keys and not is_number(cell) for cell in rows[i]):
+            return rows[i], i + 1
+    later = rows[first : first + _PREVIEW_ROWS]
+    below = {pair for row in later for pair in enumerate(row) if pair[1]}
+    for i in sorted(above, key=lambda i: (not heads_files(rows[i]), -i)):
+        # A row that is like those below is a sample's, though its file may be missing.
+        name = _cell(rows[i], column)
+        alike = not below.isdisjoint(enumerate(rows[i])) and rows[i] not in later
+        if heads_files(rows[i]) or not (alike or is_number(name) or re.search(r"\.\w{3,4}$", name)):
+            return rows[i], i + 1
         first = i
     return [], first
+
+
+def _align(
+    header: list[str], rows: list[list[str]], separator: str, files: int | None, path: Path
+) -> list[str]:
+    """The headings over their columns. R and CelebA give the first column none."""
+    widths = set(map(len, rows))
+    if separator == " ":
+        header = [heading for heading in header if heading not in ("", "#")]
+        if rows and len(header) > max(len(row) - (not row[-1]) for row in rows):
+            raise UserError(f"{path} has more headings than cells. Take the spaces out of them.")
+    if not header or len(widths) != 1 or 2 * len({row[0] for row in rows}) <= len(rows):
+        return header
+    key = heading_key(_cell(header, files or 0))
+    numbered = files is None and all(row[0].isdecimal() for row in rows)
+    if (key == "id" or FILE_HEADING.fullmatch(key)) and not numbered:
+        return header
+    if widths == {len(header)} and header[0] and not header[-1] and all(row[-1] for row in rows):
+        raise UserError(f"Does the first column of {path} lack a heading, or the last? Add it.")
+    return ["", *header] if widths == {len(header) + 1} and any(r[-1] for r in rows) else header
 
 
 def _cell(row: list[str], column: int) -> str:

@@ -43,16 +43,16 @@ def test_two_columns_that_could_name_the_pictures(tmp_path, header):
     ("text", "expected"),
     [
         (table("filename, a, b, c", "1,0,0", "0,1,0", "0,0,1", "0,0,0"), "abc"),
-        (table("image,age,a,b", "30,1.0,0.0", "41,0.0,1.0", "9,True,False"), "aba"),
         (table("file,a,b,c", "1,NA,NA", "NaN,1,0", "0,0,1", "1,0,0"), "abca"),
-        (table("file,a,b,c", "1,0,0", "0,1,0", "0,0,1", "#REF!,0,0"), "abc"),
         (table("file,a,b", *["1,0", "0,1"] * 10) + "\nTotal,10,10", "abab"),
         (table("file,index,kind", "0,1", "1,0", "2,2"), "102"),
-        (table("file,a,b,people", "1,0,1", "0,1,0", "1,0,2", "0,1,0"), "abab"),
         (table("file,bus,train", "1,0", "0,1"), "bustrain"),
         (table("file,label", "1", "1.00", "2", "NA"), "112"),
         (table("file,label", "10", "1.0E+01", "2", "2.000e+00"), "101022"),
-        (table("file,label", "0.50", "0.5", "None", "2"), "0.50.52"),
+        (table("image,a,b", "1.0,0.0", "0.0,1.0", "True,False"), "aba"),
+        (table("file,label,class_name", "0,x", "1,y"), "01"),
+        (table("file,label", "-1", "1", "-1"), "-11-1"),
+        (table("file,label", "-2", "-1", "0", "1"), "-2-101"),
         (table("file,label", "1.1", "1.9", "1.10"), "1.11.91.10"),
         (table("file,label", "None", "NaN", "x", "<NA>"), "Nonex"),
         (table("0,1", "a", "b"), "ab"),
@@ -99,7 +99,7 @@ def test_a_new_run_and_its_resume_read_a_val_table_alike(tmp_path, word, train, 
     lay_out(tmp_path, *train, "val/p0.jpg", "val/p1.jpg", val_csv=val, **tables)
     new = ImageData(root=tmp_path)
     assert labelled(new.split("val")) == {"p0.jpg": "1", "p1.jpg": word}
-    assert ImageData(root=tmp_path, classes=new.classes).digest() == new.digest()
+    assert ImageData(root=tmp_path, classes=new.classes).state_dict() == new.state_dict()
 
 
 @pytest.mark.parametrize(
@@ -110,8 +110,18 @@ def test_a_new_run_and_its_resume_read_a_val_table_alike(tmp_path, word, train, 
         (table("file,kind,age", "0,6", "1,8", "2,0"), "label_column: kind, age"),
         (table("file,n", "0", "1", "2", "3"), "has no labels"),
         (table("file,part", "train", "val", "train", "val"), "has no labels"),
-        (table("file,a,b", "1,1", "0,1", "1,1"), "not one 1 in each row"),
-        (table("file,label,label", "a,b", "b,a"), "label_column to 2 or 3"),
+        (table("file,a,b", "1,1", "0,1", "1,1"), "line 2, column 'a'.*task=multilabel"),
+        (table("file,sex_F,sex_M,dx", "1,0,x", "0,1,y"), r"label_column: dx, \[sex_F,sex_M\]"),
+        (table("image,age,a,b", "30,1,0", "41,0,1"), r"label_column: age, \[a,b\]"),
+        (table("file,a,b,c", "1,0,0", "0,1,0", "#REF!,0,1"), r"label_column: a, \[b,c\]"),
+        (table("file,category,species", "bird,owl", "bird,tit"), "label_column: category, species"),
+        (table("file,target", "2", "0.637"), "line 3, column 'target'.*task=regression"),
+        (table("file,target", '"0,5"', "1e-01"), "line 2, column 'target'.*task=regression"),
+        (table("file,label", "0", "1", "-1"), r"line 4.*classes=\[-1,0,1\].*classes=\[0,1\]"),
+        (table("file,label", "1.0", "2.0", "-1.0"), "is -1 a class, or no label"),
+        (table("file,label,label", "a,b", "b,a"), "label_column: 2, 3"),
+        (table("Bald,label,", "1,0", "0,1"), "lack a heading, or the last"),
+        ("my file label x\np0.jpg a b\np1.jpg b a", "more headings than cells"),
     ],
 )
 def test_labels_that_cannot_be_read(tmp_path, text, message):
@@ -120,11 +130,45 @@ def test_labels_that_cannot_be_read(tmp_path, text, message):
 
 
 @pytest.mark.parametrize("both", ["cat;dog", "cat|eel", '"cat, dog"', "cat dog", "\"['a', 'b']\""])
-def test_several_labels_in_a_cell(tmp_path, caplog, both):
-    labels(tmp_path, table("file,label", "cat", "dog", "sea lion"))
-    assert "several labels" not in caplog.text
-    labels(tmp_path, table("file,label", "cat", "dog", both))
-    assert "several labels" in caplog.text
+def test_several_labels_in_a_cell(tmp_path, both):
+    assert labels(tmp_path, table("file,label", "cat", "dog", "sea lion")) == "catdogsea lion"
+    with pytest.raises(UserError, match=r"line 4, column 'label'.*task=multilabel"):
+        labels(tmp_path, table("file,label", "cat", "dog", both))
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "expected"),
+    [
+        (table("file,label", "0", "1", "-1"), {"classes": ["-1", "0", "1"]}, "01-1"),
+        (table("file,label", "0", "1", "-1"), {"classes": ["0", "1"]}, "01"),
+        (table("file,label", "0.50", "0.5", "2"), {"classes": ["0.5", "2"]}, "0.50.52"),
+        (table("file,label", "a;b", "c"), {"classes": ["a;b", "c"]}, "a;bc"),
+        (table("file,a,b", "1,0", "1,1", "0,1"), {"classes": ["a", "b"]}, "ab"),
+        (table("file,F,M,dx", "1,0,x", "0,1,y"), {"label_column": "dx"}, "xy"),
+        (table("file,F,M,dx", "1,0,x", "0,1,y"), {"label_column": ["F", "M"]}, "FM"),
+        (table("file,F,M,dx", "1,0,x", "0,1,y"), {"classes": ["x", "y"]}, "xy"),
+        (table("file,F,M,dx", "1,0,x", "0,1,y"), {"classes": ["F", "M"]}, "FM"),
+    ],
+)
+def test_the_key_that_a_refusal_names_settles_it(tmp_path, text, keys, expected):
+    assert labels(tmp_path, text, **keys) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "3\nBald Smiling Young \np0.jpg  1 -1  1\np1.jpg -1  1  1\np2.jpg -1  1 -1\n",
+        "Bald,Smiling,Young\np0.jpg,1,-1,1\np1.jpg,-1,1,1\np2.jpg,-1,1,-1\n",
+        '"Smiling" "Bald"\n"p0" -1 1\n"p1" 1 -1\n"p2" 1 -1\n',
+        "Bald\tSmiling\tfile\n1\t1\t-1\tp0.jpg\n2\t-1\t1\tp1.jpg\n3\t-1\t1\tp2.jpg\n",
+        "file,Bald,Smiling\nr1,p0.jpg,1,-1\nr2,p1.jpg,-1,1\nr3,p2.jpg,-1,1\n",
+        "# file Smiling Bald\np0.jpg -1 1\np1.jpg 1 -1\np2.jpg 1 -1\n",
+        "Smiling\np0.jpg -1\np1.jpg 1\np2.jpg 1\n",
+        "Bild,Bald,Smiling\np0.jpg,1,-1,\np1.jpg,-1,1,\np2.jpg,-1,1,\n",
+    ],
+)
+def test_a_header_with_one_name_fewer_than_the_rows_have_cells(tmp_path, text):
+    assert labels(tmp_path, text, label_column="Smiling") == "-111"
 
 
 @pytest.mark.parametrize(

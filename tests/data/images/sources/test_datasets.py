@@ -46,6 +46,7 @@ def write_fashion(folder, zipped):
     for prefix, count in (("train", 40), ("t10k", 10)):
         labels = np.arange(count, dtype=np.uint8) % 10
         pixels = np.repeat(20 * labels, 28 * 28)
+        pixels[:: 28 * 28] = count + np.arange(count)  # So that none is a copy.
         files = {
             "images-idx3": struct.pack(">4I", 2051, count, 28, 28) + pixels.tobytes(),
             "labels-idx1": struct.pack(">2I", 2049, count) + labels.tobytes(),
@@ -79,6 +80,7 @@ def test_cifar_from_disk(tmp_path, monkeypatch, name):
 
     red = np.tile(np.repeat(np.array([255, 0, 0], np.uint8), 1024), (20, 1))
     batch = {"data": red, "labels": [0, 1] * 10}
+    red[:, 0] = range(20)
     monkeypatch.setattr(kind, "train_list", [write("train", batch)])
     monkeypatch.setattr(kind, "test_list", [write("test", batch)])
     file, md5 = write("meta", {"names": ["ship", "frog"]})

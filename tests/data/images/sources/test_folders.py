@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.data.photos import class_folders, labelled, photo, save
+from tests.data.photos import class_folders, labelled, lay_out, photo, save
 from zoo.data.images import ImageData
 from zoo.data.images.sources.files import find_pictures
 from zoo.errors import UserError
@@ -15,7 +15,7 @@ PETS = {"cat": 2, "dog": 2, "eel": 2}
 
 
 def touch(root, counts):
-    """Scanning never opens a file, so empty ones will do."""
+    """Empty files, which are no copies of each other."""
     for name, count in counts.items():
         (root / name).mkdir(parents=True, exist_ok=True)
         for i in range(count):
@@ -120,10 +120,12 @@ def test_a_class_may_be_called_train(tmp_path):
 def test_what_is_left_out_is_said(tmp_path, caplog):
     touch(tmp_path, PETS)
     save(photo(), tmp_path / "stray.jpg")
+    (tmp_path / "cat/scan.dcm").write_bytes(bytes(200))
+    (tmp_path / "cat/0.xml").touch()
     (tmp_path / "notes.csv").write_text("a,b\n")
     assert ImageData(root=tmp_path).classes == list(PETS)
     assert "Left out 1 pictures" in caplog.text
-    assert "data.labels=" in caplog.text
+    assert "Left out 1 files" in caplog.text and "cat/scan.dcm" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -171,3 +173,60 @@ def test_mistaken_roots_and_splits(tmp_path):
 def test_mistaken_keys(options, message):
     with pytest.raises(UserError, match=message):
         ImageData(**options)
+
+
+def test_folders_of_codes_are_a_class_each(tmp_path):
+    data = ImageData(root=touch(tmp_path, {"1.1": 2, "1.10": 3, "2.1": 2}))
+    assert (data.classes, data.class_counts()) == (["1.1", "1.10", "2.1"], [1, 2, 1])
+
+
+def test_pictures_with_odd_suffixes_are_read(tmp_path):
+    found = ["a/0", "a/1.png_large", "b/2.jpg?w=640", "b/3.img"]
+    for seed, name in enumerate([*found, "b/4.jpg.bak"]):
+        save(photo(seed), tmp_path / name, format=("PNG", "JPEG", "WEBP", "BMP")[seed % 4])
+    (tmp_path / "a/LICENSE").write_text("Not a picture.")
+    assert list(labelled(ImageData(root=tmp_path, whole=True).split("val"))) == found
+    assert find_pictures(tmp_path) == [str(tmp_path / name) for name in found]
+
+
+@pytest.mark.parametrize(
+    ("picture", "mask"),
+    [
+        ("case {}.png", "case {}_mask.png"),
+        ("case {}.png", "case {}_mask_1.png"),
+        ("ISIC_{}.jpg", "ISIC_{}_Segmentation.png"),
+        ("images/{}.png", "masks/{}.png"),
+        ("{}.png", "ground_truth/{}_mask.png"),
+    ],
+)
+def test_masks_beside_their_pictures_are_no_samples(tmp_path, caplog, picture, mask):
+    pictures = [f"{name}/{picture.format(i)}" for name in ("ill", "mask") for i in range(2)]
+    masks = [f"{name}/{mask.format(i)}" for name in ("ill", "mask") for i in range(2)]
+    lay_out(tmp_path, *pictures, *masks, "mask/lone_mask.png")
+    found = labelled(ImageData(root=tmp_path, classes=["ill", "mask"], whole=True).split("val"))
+    assert found.keys() == {*pictures, "mask/lone_mask.png"}
+    assert "Left out 4 masks" in caplog.text
+
+
+def test_our_own_runs_in_the_root_are_no_class(tmp_path):
+    run = ["config.yaml", "checkpoints/last.ckpt", "confusion.png"]
+    scores = ["metrics.json", "per_class.csv", "mistakes.png"]
+    lay_out(tmp_path, *(f"runs/a/{name}" for name in run), *(f"scores/{name}" for name in scores))
+    assert ImageData(root=touch(tmp_path, PETS)).classes == list(PETS)
+
+
+def test_classes_filed_under_letters(tmp_path):
+    places = ["airfield", "arch", "barn", "church/indoor", "church/outdoor"]
+    touch(tmp_path, {f"{name[0]}/{name}": 2 for name in places})
+    with pytest.raises(UserError, match=r"label_pattern='\^\./\(\.\+\)/'.*layout=classes"):
+        ImageData(root=tmp_path)
+    assert ImageData(root=tmp_path, label_pattern="^./(.+)/").classes == places
+    assert ImageData(root=tmp_path, layout="classes").classes == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("last", ["1000", "999"])
+def test_imagenets_labels_numbered_from_one(tmp_path, last):
+    options = {"root": touch(tmp_path, {"1": 1, last: 1}), "classes": names(), "whole": True}
+    with pytest.raises(UserError, match=r"data\.first_label=0 or 1"):
+        ImageData(**options).split("val")
+    assert ImageData(**options, first_label=1).split("val").labels.tolist() == [0, int(last) - 1]

@@ -81,15 +81,17 @@ def test_a_competitions_form_for_answers_labels_nothing(tmp_path):
         ImageData(root=tmp_path).split("test")
 
 
-def test_class_folders_beside_a_table_for_each_split(tmp_path, caplog):
+def test_class_folders_beside_a_table_for_each_split(tmp_path):
     pictures = by_class(".")
     parts = {"train_csv": "01", "validation_csv": "2", "test_csv": "3"}
     tables = {
         name: "\n".join(f"{path},{path[2:5]}" for path in pictures if path[-5] in numbers)
         for name, numbers in parts.items()
     }
-    ImageData(root=lay_out(tmp_path, *pictures, **tables))
-    keys = dict(re.findall(r"data\.(\w+)=(\S+)", caplog.text))
+    with pytest.raises(UserError, match=r"data\.layout=classes") as refusal:
+        ImageData(root=lay_out(tmp_path, *pictures, **tables))
+    assert sizes(ImageData(root=tmp_path, layout="classes")) == [6, 2]
+    keys = dict(re.findall(r"data\.(\w+_split)=(\S+)", str(refusal.value)))
     assert sizes(ImageData(root=tmp_path, **keys), "train", "val", "test") == [4, 2, 2]
 
 
@@ -138,16 +140,16 @@ def test_a_table_for_each_split_of_one_folder(tmp_path, suffix):
     data = ImageData(root=tmp_path)
     assert (sizes(data), labelled(data.split("val"))) == ([2, 1], {"images/3.jpg": "b"})
     (tmp_path / f"val.{suffix}").write_text("2.jpg b\n")
-    with pytest.raises(UserError, match="both the train and the val split"):
+    (tmp_path / "images/2.jpg").write_text("a picture")
+    with pytest.raises(UserError, match=r"1 of the 1 val samples .* are training samples"):
         ImageData(root=tmp_path)
 
 
-def test_lists_beside_class_folders_have_keys(tmp_path, caplog):
+def test_lists_beside_class_folders_have_keys(tmp_path):
     paths = by_class(".")
     rows = [f"{path} {'bus' in path}\n" for path in paths]
     lay_out(tmp_path, *paths, train_txt="".join(rows[1:]), val_txt=rows[0])
-    ImageData(root=tmp_path, labels=tmp_path / "train.txt")
-    assert "data.val_split=" in caplog.text
+    assert "val.txt" in ImageData(root=tmp_path, labels=tmp_path / "train.txt").describe()
     for options in ({"train_split": "train.txt"}, {"labels": tmp_path / "train.txt"}, {}):
         assert sizes(ImageData(root=tmp_path, val_split="val.txt", **options)) == [7, 1]
 
@@ -257,17 +259,19 @@ def test_folders_that_only_store_pictures_are_no_classes(tmp_path, folders):
     assert ImageData(root=tmp_path, layout="classes").classes == [*folders]
 
 
-def test_a_table_beside_a_split_of_subfolders_is_named(tmp_path, caplog):
+def test_a_table_beside_a_split_of_subfolders_is_named(tmp_path):
     rows = "".join(f"p{i},{'ab'[i % 2]}\n" for i in range(8))
     lay_out(tmp_path, *(f"train/0{i // 4}/p{i}.jpg" for i in range(8)), train_csv=f"id,y\n{rows}")
-    assert ImageData(root=tmp_path).classes == ["00", "01"]
-    assert f"data.labels={tmp_path}/train.csv" in caplog.text
+    with pytest.raises(UserError, match=f"other labels.*data.labels={tmp_path}/train.csv"):
+        ImageData(root=tmp_path)
     assert ImageData(root=tmp_path, labels=tmp_path / "train.csv").classes == ["a", "b"]
 
 
 def test_lists_of_paths_alone_divide_class_folders(tmp_path):
     lay_out(tmp_path, *by_class("images"))
     lay_out(tmp_path / "meta", train_txt="bus/0\nbus/1\nvan/0\n", test_txt="bus/2\nvan/3\n")
+    with pytest.raises(UserError, match=r"train_split=meta/train\.txt data.test_split=meta/test"):
+        ImageData(root=tmp_path)
     data = ImageData(root=tmp_path, train_split="meta/train.txt", val_split="meta/test.txt")
     assert labelled(data.split("val")) == {"images/bus/2.jpg": "bus", "images/van/3.jpg": "van"}
     assert sizes(data) == [3, 2] and "labels in their folders" in data.describe()
@@ -284,3 +288,27 @@ def test_a_table_of_paths_and_splits_takes_the_folders_for_labels(tmp_path):
     rows = "".join(f"{path},{('train', 'val')[i % 2]}\n" for i, path in enumerate(paths))
     data = ImageData(root=lay_out(tmp_path, *paths, t_csv=f"path,split\n{rows}"))
     assert labelled(data.split("val")) == {"images/bus/1.jpg": "bus", "images/van/1.jpg": "van"}
+
+
+@pytest.mark.parametrize(
+    ("heading", "cell", "problem"),
+    [
+        ("label", lambda path: path[2:5].upper(), None),
+        ("width,height", lambda path: f"{path[-5]},9", None),
+        ("label", lambda path: path[-5], "other labels"),
+        ("set", lambda path: "test" if path[-5] == "0" else "train", "splits"),
+        ("patient_id", lambda path: path[-5], "groups"),
+    ],
+)
+def test_a_table_beside_class_folders_that_says_more_is_not_ignored(
+    tmp_path, heading, cell, problem
+):
+    rows = "".join(f"{path},{cell(path)}\n" for path in by_class("."))
+    lay_out(tmp_path, *by_class("."), info_csv=f"file,{heading}\n{rows}")
+    if problem:
+        with pytest.raises(UserError, match=rf"has {problem}.*data\.labels="):
+            ImageData(root=tmp_path)
+    assert ImageData(root=tmp_path, layout="classes" if problem else "auto").classes == [
+        "bus",
+        "van",
+    ]

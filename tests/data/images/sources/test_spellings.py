@@ -66,4 +66,4 @@ def test_a_new_run_and_its_resume_read_sections_alike(tmp_path, layout):
     new = ImageData(**options)
     resumed = ImageData(**options, classes=new.classes)
     assert labels(new, "val") == ["1.1", "1.10"]
-    assert (resumed.own_classes(), resumed.digest()) == (new.classes, new.digest())
+    assert (resumed.own_classes(), resumed.state_dict()) == (new.classes, new.state_dict())

@@ -1,24 +1,31 @@
-"""Folders of pictures as people keep them: divided or not, by class or with label tables."""
+"""Folders of pictures as people keep them: divided or not, by class or with label tables.
+
+One pass decides where each split's pictures and labels are, and gives a `Layout`.
+"""
 
 import logging
-import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
-from zoo.data.images.options import ImageOptions
+from zoo.data.images.sources import layouts
 from zoo.data.images.sources.class_folders import NUMBERED_NAME, read_class_folders, read_file_names
-from zoo.data.images.sources.files import walk_pictures
-from zoo.data.images.sources.layouts import OR_CLASSES, Layout
+from zoo.data.images.sources.files import Folder
+from zoo.data.images.sources.layouts import OR_CLASSES
+from zoo.data.images.sources.part import Part, Request, Source
 from zoo.data.images.sources.picture_index import PictureIndex
-from zoo.data.images.sources.splits import FileSplit
-from zoo.data.images.sources.tables import read_label_table, unlabelled_pictures
-from zoo.data.labels import fold
-from zoo.data.split_names import SPLITS, parse_split, split_in
-from zoo.data.tables.reading import find_tables
+from zoo.data.images.sources.table_files import (
+    choose_table,
+    find_tables,
+    one_for_each_split,
+    sibling,
+    split_lists,
+)
+from zoo.data.images.sources.tables import beyond_folders, read_label_table
+from zoo.data.split_names import SPLITS, split_in
 from zoo.errors import UserError, unknown_name
 
 log = logging.getLogger(__name__)
@@ -27,314 +34,238 @@ _LAYOUTS = (
     "Put each class's pictures in a folder of its own, or add a CSV table with a column of file"
     " names and a column of labels (data.labels names one kept elsewhere)."
 )
+_TABLE_KEYS = ("file_column", "label_column", "split_column", "group_column")
 
 
-class PictureFolder:
-    """The splits under `root`, each scanned when it is first asked for.
+@dataclass(frozen=True)
+class Layout:
+    """Where each split's pictures and labels are. An undivided root is the split "all".
 
-    An undivided folder has the single split "all". `accounts` say how each split was read.
-    Folders and labels that are named as a model's `classes` are classes, whatever they look like.
+    Attributes:
+        folders: The folder of each split. Splits with a table of their own may share one.
+        tables: The tables that may label a split. With none, its paths label it.
+        shared: The tables that may label all the split folders at once.
+        classes: Each label's subfolder, where the splits lie inside the classes.
     """
 
-    def __init__(
-        self, root: Path, table: Path | None, options: ImageOptions, classes: Collection[str] = ()
-    ) -> None:
-        if table and not table.is_file():
-            problem = "is a folder" if table.is_dir() else "does not exist"
-            raise UserError(f"data.labels={table} {problem}. Give a CSV table.")
-        self.accounts: dict[str, str] = {}
-        self._root, self._table, self._options = root, table, options
-        self._classes = set(classes)
-        self._scanned: dict[str, FileSplit] = {}
-        self._divided_by_column = self._used_a_table = False
-        names = options.split_names
-        folders = {split: name for split, name in names.items() if os.path.isdir(root / name)}
-        # The table of each split that has one to itself.
-        self._own_tables = {s: root / n for s, n in names.items() if os.path.isfile(root / n)}
-        self._cells = {s: n for s, n in names.items() if s not in folders | self._own_tables}
-        self._layout = Layout(root, folders)
-        self._folders = {} if options.layout == "classes" else self._layout.split_folders()
-        if not self._folders:
-            self._scan_undivided()
-        elif self._cells or self._table_keys():
-            self[next(iter(self._folders))]
-        self._check_keys_were_used()
+    root: Folder
+    folders: dict[str, Folder]
+    tables: dict[str, list[Path]] = field(default_factory=dict)
+    shared: list[Path] = field(default_factory=list)
+    classes: dict[str, dict[str, str]] = field(default_factory=dict)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._folders or name in self._scanned or name in self._own_tables
 
-    def __getitem__(self, name: str) -> FileSplit:
-        if name not in self._scanned:
-            if name in self._folders:
-                self._scan_split(name)
-            else:
-                self._read_tables({name: self._own_tables[name]}, self._pool())
-        if name not in self._scanned:
-            raise UserError(
-                f"No table in {self._root} labels a picture of the {name} split."
-                f" {self._advice(self._folders.get(name, self._root))}"
-            )
-        return self._scanned[name]
-
-    def _scan_undivided(self) -> None:
-        root, auto = self._root, self._options.layout == "auto"
-        if self._by_file_names(root, "all"):
-            return
-        tables = self._tables(root) if auto and not self._table else []
-        asked = self._options.label_column is not None
-        if self._table and not self._own_tables:
-            self._read_tables({"all": self._table}, root)
-            self._mention_sibling(self._table)
-        elif self._own_tables or (tables and self._is_flat(root) and _one_for_each_split(tables)):
-            given = {"train": self._table} if self._table else {}
-            self._own_tables = _one_for_each_split(tables) | given | self._own_tables
-            # A test table often has no labels, which matters only to one who asks for it.
-            first = {s: table for s, table in self._own_tables.items() if s != "test"}
-            self._read_tables(first or self._own_tables, root)
-        elif tables and (asked or self._is_flat(root) or self._has_a_folder_for_each_picture()):
-            self._read_tables({"all": _choose(tables, root)}, root)
-        elif auto and (divided := self._layout.splits_in_classes()):
-            for name in sorted(divided, key=lambda name: name != "train"):
-                split = read_class_folders(root, divided[name], root, self._learned(name))
-                self._keep(name, split, "a folder in each class")
-        else:
-            if auto and not self._classes.issuperset(self._layout.contents(root).folders):
-                self._layout.check_classes(tables)
-            self._by_class_folders(root, "all", tables)
-
-    def _scan_split(self, name: str) -> None:
-        folder = self._unwrapped(self._folders[name])
-        if self._by_file_names(folder, name):
-            return
-        if name in self._own_tables:
-            return self._read_tables({name: self._own_tables[name]}, folder)
-        if self._table and not self._used_a_table:
-            self._read_shared_table(self._table)
-            if name in self._scanned:
-                return
-        table = self._sibling(self._table, name) if self._table else None
-        beside = self._tables(self._root)
-        named = [table for table in beside if split_in(table.stem) == name]
-        if not table and self._is_flat(folder):
-            if own := self._tables(folder) or named:
-                table = _choose(own, folder)
-            elif not self._table and (shared := [t for t in beside if not split_in(t.stem)]):
-                return self._read_shared_table(_choose(shared, self._root))
-        if not table:
-            return self._by_class_folders(folder, name, self._tables(folder) or named)
-        self._read_tables({name: table}, folder)
-        self._name_numbers(name, table)
-
-    def _by_file_names(self, folder: Path, name: str) -> bool:
-        given = self._options.label_pattern
-        if given is None and self._options.layout != "names":
-            return False
-        self._require_pictures(folder)
-        split = read_file_names(folder, given or NUMBERED_NAME, self._root, self._learned(name))
-        self._keep(name, split, f"labels in the file names of {folder.name}/")
-        return True
-
-    def _by_class_folders(self, folder: Path, name: str, tables: list[Path]) -> None:
-        subfolders, loose, _ = self._layout.contents(folder)
-        self._require_pictures(folder)
-        if not subfolders or (subfolders == ["images"] and name != "all"):
-            raise UserError(f"{folder} holds pictures but no labels. {self._advice(folder)}")
-        if tables:
-            keys = f"a table, set data.labels={tables[0]}"
-            if name == "all" and (each := _one_for_each_split(tables)):
-                named = (
-                    f"data.{split}_split={each[split].name}" for split in SPLITS if split in each
-                )
-                keys = f"its tables' splits and labels, set {' '.join(named)}"
-            log.warning("The labels in %s are its folders' names. To use %s", folder, keys)
-        if loose:
-            log.warning("Left out %d pictures in %s that are in no class folder.", loose, folder)
-        classes = {label: label for label in subfolders}
-        split = read_class_folders(folder, classes, self._root, self._learned(name))
-        self._keep(name, split, f"a folder for each class in {folder.name}/")
-
-    def _read_shared_table(self, table: Path) -> None:
-        """One table for all the split folders. Its own name or place may say whose it is."""
-        within = (name for name, folder in self._folders.items() if table.is_relative_to(folder))
-        home = next(within, None) or split_in(table.stem) or "train"
-        pictures = PictureIndex(self._folders, self._root)
-        unlabelled_pictures(pictures, self._label(table, pictures, home), table.name)
-
-    def _read_tables(self, tables: Mapping[str, Path], folder: Path) -> None:
-        """Label the pictures in one folder, from a table for each split."""
-        self._require_pictures(folder)
-        pictures = PictureIndex({"all": folder}, self._root)
-        for name, table in tables.items():
-            pictures.assign(name)
-            splits = self._label(table, pictures, name)
-        if folder == self._pool() and self._own_tables:
-            self._check_disjoint([name for name in SPLITS if name in self._scanned])
-        else:
-            unlabelled_pictures(pictures, splits, table.name)
-
-    def _label(self, table: Path, pictures: PictureIndex, home: str) -> Collection[FileSplit]:
-        labelling = read_label_table(
-            table,
-            pictures,
-            self._options,
-            home=home,
-            split_names=self._cells if not self._divided_by_column else {},
-            classes=self._train_folders(),
-            folder_splits=self._folders.keys() | self._own_tables.keys(),
-            learned=self._learned(home),
+def read_folder(root: Folder, table: Path | None, request: Request) -> Source:
+    """The splits under `root`. `table` is `data.labels`."""
+    options = request.options
+    if table and not table.is_file():
+        problem = "is a folder" if table.is_dir() else "does not exist"
+        raise UserError(f"data.labels={table} {problem}. Give a CSV table.")
+    named = {split: root.path / name for split, name in options.split_names.items()}
+    cells = {s: options.split_names[s] for s, path in named.items() if not path.exists()}
+    layout = find_layout(root, table, request)
+    source: Source = {name: partial(_read, layout, name, request) for name in layout.folders}
+    first: str | None = next((name for name in ("all", "train") if name in layout.tables), None)
+    if table and layout.shared:
+        first = next(iter(layout.folders))
+    if first:  # Its table may hold further splits.
+        parts = _read_table(layout, first, request, cells)
+        own = {name for name, tables in layout.tables.items() if tables != layout.shared}
+        source |= {name: part for name, part in parts.items() if name == first or name not in own}
+        if first == "all" and first not in parts:
+            del source[first]
+    elif cells:
+        split, name = next(iter(cells.items()))
+        raise unknown_name(f"data.{split}_split", name, list(root.folders)[:20])
+    keys = [key for key in _TABLE_KEYS if str(getattr(options, key)).lower() != "none"]
+    if keys and not layout.tables and not request.version_1:
+        raise UserError(
+            f"data.{keys[0]} needs a table, and {root.path} has none. Name it with data.labels."
         )
-        self._used_a_table = True
-        self._divided_by_column |= labelling.divided
-        for name, split in labelling.splits.items():
-            self._keep(name, split, labelling.account)
-        return labelling.splits.values()
+    return source
 
-    def _learned(self, name: str) -> set[str]:
-        """The classes by which a split is read: the model's, or else the training split's."""
-        if self._classes or name == "train":
-            return self._classes
-        # A new run must validate on the pictures and labels that its resume and evaluation will.
-        train = self._scanned.get("train")
-        return set(train.classes) if train else self._train_folders()
 
-    def _train_folders(self) -> set[str]:
-        train = self._folders.get("train")
-        return set(self._layout.contents(train).folders if train else ())
+def find_layout(root: Folder, table: Path | None, request: Request) -> Layout:
+    options = request.options
+    names = options.split_names
+    chosen = {split: name for split, name in names.items() if (root.path / name).is_dir()}
+    own = {s: [root.path / name] for s, name in names.items() if (root.path / name).is_file()}
+    folders = {} if options.layout == "classes" else layouts.split_folders(root, chosen)
+    if options.label_pattern is not None or options.layout == "names":
+        return Layout(root, folders or {"all": root})
+    asked = not request.version_1 and any(
+        str(getattr(options, key)).lower() != "none" for key in _TABLE_KEYS
+    )
+    if folders:
+        return _divided(root, folders, table, own, asked)
+    tables = find_tables(root) if options.layout == "auto" and not table else []
+    if table and not own and not request.version_1 and split_in(table.stem) == "train":
+        own = {split: [other] for split in SPLITS if (other := sibling(table, split))}
+    flat = bool(tables) and (asked or layouts.is_flat(root))
+    if own or (flat and one_for_each_split(tables)):
+        each = {split: [path] for split, path in one_for_each_split(tables).items()}
+        each |= ({"train": [table]} if table else {}) | own
+        return Layout(root, dict.fromkeys(each, root), each)
+    if table or flat or (tables and options.label_column is not None):
+        return Layout(root, {"all": root}, {"all": [table] if table else tables})
+    if tables and layouts.has_a_folder_for_each_picture(root):
+        return Layout(root, {"all": root}, {"all": tables})
+    if options.layout == "auto" and (classes := layouts.splits_in_classes(root)):
+        return Layout(root, dict.fromkeys(classes, root), classes=classes)
+    return Layout(root, {"all": root})
 
-    def _name_numbers(self, name: str, table: Path) -> None:
-        """Caffe's val.txt numbers the classes, and only train.txt ties the numbers to folders."""
-        train, sibling = self._folders.get("train"), self._sibling(table, "train")
-        split = self._scanned.get(name)
-        if name == "train" or self._table or not (split and train and sibling):
-            return
-        folders = self._layout.contents(train).folders
-        if self._is_flat(train) or not set(split.classes).isdisjoint(folders):
-            return
-        pictures = PictureIndex({"train": train}, self._root)
-        listed = read_label_table(sibling, pictures, self._options, home="train", split_names={})
-        homes = defaultdict(set)
-        for part in listed.splits.values():
-            for path, label in zip(part.names(), part.labels.tolist(), strict=True):
-                homes[part.classes[label]].add(path.partition("/")[0])
-        if any(len(found) > 1 for found in homes.values()):
+
+def _divided(
+    root: Folder,
+    folders: dict[str, Folder],
+    table: Path | None,
+    own: dict[str, list[Path]],
+    asked: bool,
+) -> Layout:
+    beside = find_tables(root)
+    shared = [table] if table else [path for path in beside if not split_in(path.stem)]
+    tables = dict(own)
+    for name, folder in folders.items():
+        if name in tables:
+            continue
+        found = find_tables(folder) or [path for path in beside if split_in(path.stem) == name]
+        if table and (other := sibling(table, name)):
+            tables[name] = [other]
+        elif table and (not found or not layouts.is_flat(folder) or name == _home(table, folders)):
+            tables[name] = shared
+        elif (found or shared) and (asked or layouts.is_flat(folder)):
+            tables[name] = found or shared
+    pool = folders.get("train", root)
+    return Layout(
+        root, folders | {name: pool for name in own if name not in folders}, tables, shared
+    )
+
+
+def _home(table: Path, folders: Mapping[str, Folder]) -> str:
+    """The split that a table's place or name says it is of."""
+    within = (name for name, folder in folders.items() if table.is_relative_to(folder.path))
+    return next(within, None) or split_in(table.stem) or "train"
+
+
+def _read(layout: Layout, name: str, request: Request) -> Part:
+    folder, options = layout.folders[name], request.options
+    if name in layout.tables:
+        if part := _read_table(layout, name, request, {}).get(name):
+            return _name_numbers(layout, name, part, request)
+        if layout.tables[name] != layout.shared or not folder.folders:
             raise UserError(
-                f"The labels of {table.name} are not the names of the folders in {train}."
-                f" To label those by their table too, set data.labels={sibling}."
+                f"No table in {layout.root.path} labels a picture of the {name} split."
+                f" {_advice(folder, name)}"
             )
-        classes = [min(homes.get(label, {label})) for label in split.classes]
-        self._scanned[name] = replace(split, classes=classes)
-        self.accounts[name] += f", matched to the class folders by {sibling.name}"
+    _require_pictures(folder)
+    if name in layout.classes:
+        return read_class_folders(folder, layout.classes[name], "a folder in each class")
+    if options.label_pattern is not None or options.layout == "names":
+        return read_file_names(folder, options.label_pattern or NUMBERED_NAME)
+    if not folder.folders or (list(folder.folders) == ["images"] and name != "all"):
+        raise UserError(f"{folder.path} holds pictures but no labels. {_advice(folder, name)}")
+    if options.layout == "auto" and not set(request.classes).issuperset(folder.folders):
+        _check_classes(layout, name, request)
+    if folder.loose:
+        message = "Left out %d pictures in %s that are in no class folder."
+        log.warning(message, folder.loose, folder.path)
+    account = f"a folder for each class in {folder.path.name}/"
+    return read_class_folders(folder, {label: label for label in folder.folders}, account)
 
-    def _check_disjoint(self, names: list[str]) -> None:
-        seen: dict[str, str] = {}
-        for name in names:
-            split = self._scanned[name]
-            for path in split.names() if split.folder == str(self._pool()) else ():
-                if (other := seen.setdefault(path, name)) != name and "train" in (other, name):
-                    raise UserError(
-                        f"{path} is in the tables of both the {other} and the {name} split."
-                        " Keep it in one, or choose a single table with data.labels."
-                    )
 
-    def _check_keys_were_used(self) -> None:
-        if self._cells and not self._divided_by_column:
-            split, name = next(iter(self._cells.items()))
-            if self._used_a_table:
-                raise UserError(
-                    f"data.{split}_split={name} is no folder or table in {self._root}. If it is a"
-                    " cell of the table, name its column with data.split_column."
+def _read_table(
+    layout: Layout, name: str, request: Request, cells: Mapping[str, str]
+) -> dict[str, Part]:
+    folder, table = layout.folders[name], choose_table(layout.tables[name])
+    _require_pictures(folder)
+    if not request.classes and (train := layout.folders.get("train")) and name != "train":
+        request = replace(request, classes=train.folders.keys())
+    others = set(layout.folders) - {"all"}
+    if layout.tables[name] == layout.shared:
+        apart = {
+            s: f
+            for s, f in layout.folders.items()
+            if s == "train" or f is not layout.folders.get("train")
+        }
+        return read_label_table(
+            table, PictureIndex(apart), request, _home(table, apart), cells, others
+        )
+    alone = sum(other is folder for other in layout.folders.values()) == 1
+    pictures = PictureIndex({name if alone else "all": folder})
+    return read_label_table(table, pictures, request, name, cells, others)
+
+
+def _check_classes(layout: Layout, name: str, request: Request) -> None:
+    """Refuse folders that may be no classes, and those of which a table or a list says more."""
+    root, folder = layout.root, layout.folders[name]
+    tables = find_tables(folder)
+    if name == "all":
+        layouts.check_undivided(root, tables)
+        tables += split_lists(root)
+    elif name == "train":
+        # Which of the folder's classes a table calls what matters only where it has to be read.
+        tables += [path for path in find_tables(root) if split_in(path.stem) in (None, name)]
+        tables = (
+            [] if {"val", "test"} & layout.tables.keys() and "val" in layout.folders else tables
+        )
+    layouts.check_letters(folder)
+    pictures = PictureIndex({"all": folder}) if tables else None
+    for table in dict.fromkeys(tables):
+        if pictures and (more := beyond_folders(table, pictures, request)):
+            if more == "splits" and {"train", "val"} <= layout.folders.keys():
+                continue
+            keys = f"data.labels={table}"
+            if split_in(table.stem) and name == "all":
+                lists = {s: sibling(table, s) for s in SPLITS} | {split_in(table.stem): table}
+                keys = " ".join(
+                    f"data.{split}_split={path.relative_to(root.path).as_posix()}"
+                    for split, path in lists.items()
+                    if path
                 )
-            known = self._layout.contents(self._root).folders
-            raise unknown_name(f"data.{split}_split", name, known[:20])
-        if (keys := self._table_keys()) and not self._used_a_table:
-            for name in self._folders:
-                if name != "test" and not self._used_a_table:
-                    self[name]
-            if not self._used_a_table:
-                log.warning("data.%s has no effect: no table is in use. See data.labels.", keys[0])
-
-    def _table_keys(self) -> list[str]:
-        keys = ("file_column", "label_column", "split_column")
-        return [key for key in keys if getattr(self._options, key) is not None]
-
-    def _keep(self, name: str, split: FileSplit, account: str) -> None:
-        self._scanned.setdefault(name, split)
-        self.accounts.setdefault(name, account)
-
-    def _pool(self) -> Path:
-        """The folder whose pictures the splits that have only a table draw on."""
-        return self._folders.get("train", self._root)
-
-    def _tables(self, folder: Path) -> list[Path]:
-        return find_tables(self._layout.contents(folder).others)
-
-    def _sibling(self, table: Path, name: str) -> Path | None:
-        """The table of another split that is named alike, as val.txt beside train.txt."""
-        if (own := parse_split(table.stem)) and own.split != name:
-            for other in sorted(table.parent.glob(f"*{table.suffix}")):
-                if (parsed := parse_split(other.stem)) and parsed[:2] == (name, own.qualifiers):
-                    return other
-        return None
-
-    def _mention_sibling(self, table: Path) -> None:
-        sibling = self._sibling(table, "val")
-        if sibling and split_in(table.stem) == "train" and "val" not in self:
-            log.warning(
-                "%s is not used. To validate on it, set data.val_split=%s", sibling.name, sibling
+            mend = "set data.layout=classes" if name == "all" else "move the table away"
+            raise UserError(
+                f"{table} has {more} for the pictures in {folder.path}. To go by the"
+                f" folders alone, {mend}. To use it, set {keys}"
             )
 
-    def _is_flat(self, folder: Path) -> bool:
-        """Whether the subfolders, if any, are too few or too empty to be the classes."""
-        subfolders, loose, _ = self._layout.contents(folder)
-        enough = islice(walk_pictures(folder, self._root), 2 * loose)
-        return len(subfolders) < 2 or 2 * loose > sum(1 for _ in enough)
 
-    def _has_a_folder_for_each_picture(self) -> bool:
-        """As in <patient>/scan.png."""
-        names = (entry.name for entry in walk_pictures(self._root, self._root))
-        first = next(names)
-        return all(name == first for name in names)
-
-    def _unwrapped(self, folder: Path) -> Path:
-        """Unpacking an archive often gives train/train/<class>."""
-        subfolders, loose, others = self._layout.contents(folder)
-        if len(subfolders) == 1 and not loose and fold(subfolders[0]) == fold(folder.name):
-            inner = folder / subfolders[0]
-            if self._layout.contents(inner).folders and not find_tables(others):
-                return inner
-        return folder
-
-    def _require_pictures(self, folder: Path) -> None:
-        subfolders, loose, others = self._layout.contents(folder)
-        if not subfolders and not loose:
-            packed = [
-                f for f in others if f.suffix.lower() in (".zip", ".parquet", ".arrow", ".h5")
-            ]
-            hint = f"{packed[0].name} is not read: unpack it into files." if packed else _LAYOUTS
-            raise UserError(f"{folder} holds no pictures. {hint}")
-
-    def _advice(self, folder: Path) -> str:
-        names = [entry.name for entry in islice(walk_pictures(folder, self._root), 200)]
-        labels = {match[1] for name in names if (match := re.search(NUMBERED_NAME, name))}
-        if len(labels) > 1:
-            names_key = f"If they are in the file names, as in {names[0]}, set data.layout=names."
-            return f"{names_key} {_LAYOUTS}"
-        advice = f"{_LAYOUTS} For labels in file names, see data.label_pattern."
-        return f"{advice} {OR_CLASSES}" if folder == self._folders.get("train") else advice
+def _name_numbers(layout: Layout, name: str, part: Part, request: Request) -> Part:
+    """Caffe's val.txt numbers the classes, and only train.txt ties the numbers to folders."""
+    train, table = layout.folders.get("train"), sibling(choose_table(layout.tables[name]), "train")
+    if "train" in layout.tables or not (train and table):
+        return part
+    if not train.folders.keys().isdisjoint(part.cells.texts):
+        return part
+    homes = defaultdict(set)
+    for listed in read_label_table(
+        table, PictureIndex({"train": train}), request, "train", {}
+    ).values():
+        for row, code in enumerate(listed.cells.codes[:, 0].tolist()):
+            path = Path(listed.pictures.path(row)).relative_to(train.path)
+            homes[listed.cells.texts[code]].add(path.parts[0])
+    if any(len(found) > 1 for found in homes.values()):
+        raise UserError(
+            f"The labels of the {name} split are not the names of the folders in {train.path}."
+            f" To label those by their table too, set data.labels={table}."
+        )
+    cells = replace(part.cells, texts=[min(homes.get(text, {text})) for text in part.cells.texts])
+    account = f"{part.account}, matched to the class folders by {table.name}"
+    return replace(part, cells=cells, account=account)
 
 
-def _one_for_each_split(tables: list[Path]) -> dict[str, Path]:
-    """Tables such as train.csv and val.csv, unless one beside them is headed for all labels."""
-    named = [(split, table) for table in tables if (split := split_in(table.stem))]
-    general = any("label" in fold(t.stem) and not split_in(t.stem) for t in tables)
-    found = dict(named)
-    return found if "train" in found and 1 < len(found) == len(named) and not general else {}
+def _require_pictures(folder: Folder) -> None:
+    if not folder.holds_pictures:
+        packed = [
+            name for name in folder.others if name.lower().endswith((".zip", ".arrow", ".h5"))
+        ]
+        hint = f"{packed[0]} is not read: unpack it into files." if packed else _LAYOUTS
+        raise UserError(f"{folder.path} holds no pictures. {hint}")
 
 
-def _choose(tables: list[Path], folder: Path) -> Path:
-    if len(tables) > 1:
-        tables = [table for table in tables if "label" in fold(table.stem)] or tables
-    if len(tables) > 1:
-        names = ", ".join(table.name for table in tables)
-        raise UserError(f"{folder} has several tables ({names}). Choose one with data.labels.")
-    return tables[0]
+def _advice(folder: Folder, split: str) -> str:
+    names = folder.paths()
+    labels = {match[1] for name in names if (match := re.search(NUMBERED_NAME, name))}
+    if 1 < len(labels) < len(names):
+        return f"If they are in the file names, as in {names[0]}, set data.layout=names. {_LAYOUTS}"
+    advice = f"{_LAYOUTS} For labels in file names, see data.label_pattern."
+    return f"{advice} {OR_CLASSES}" if split == "train" else advice

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from zoo.data.images.sources.files import is_picture, relative_pictures
+from zoo.data.images.sources.files import Folder, is_picture
 from zoo.data.labels import fold
 from zoo.errors import UserError
 
@@ -29,31 +29,29 @@ class PictureIndex:
     A cell may have another case or suffix, no suffix, fewer folders, or another machine's.
     """
 
-    def __init__(self, folders: Mapping[str, Path], root: Path) -> None:
-        self.folders = folders
+    def __init__(self, folders: Mapping[str, Folder]) -> None:
+        self.folders = {split: folder.path for split, folder in folders.items()}
         self.paths: list[str] = []
         self.splits: list[str] = []
         for split, folder in folders.items():
-            self.paths += relative_pictures(folder, root)
+            self.paths += folder.paths()
             self.splits += [split] * (len(self.paths) - len(self.splits))
         self._by_path, self._by_stem = defaultdict(list), defaultdict(list)
         for picture, path in enumerate(self.paths):
             self._by_path[path].append(picture)
             self._by_stem[stem(path)].append(picture)
         parents = {path.rpartition("/")[0] for path in self.paths}
-        parents |= {folder.name for folder in folders.values() if folder != root}
+        parents |= {path.name for split, path in self.folders.items() if split != "all"}
         self._folder_names = {name for parent in parents for name in _components(parent)}
-        self._above = {split: _components(str(path))[::-1] for split, path in folders.items()}
+        self._above = {split: _components(str(path))[::-1] for split, path in self.folders.items()}
         self._branches: dict[tuple[str, ...], dict[str, list[int]]] = {}
-
-    def assign(self, split: str) -> None:
-        """Count the pictures of a lone folder as those of `split`."""
-        self.folders = {split: next(iter(self.folders.values()))}
-        self._above = {split: next(iter(self._above.values()))}
-        self.splits = [split] * len(self.paths)
 
     def knows(self, cell: str) -> bool:
         return cell in self._by_path or stem(cell) in self._by_stem
+
+    def names(self, cell: str) -> int:
+        """A name with its suffix counts for more than a number, which may be a row's."""
+        return self.knows(cell) and 1 + is_picture(cell)
 
     def find(self, cells: Sequence[str], splits: Sequence[str], base: Path) -> list[int]:
         """The picture of each cell of a table in `base`. `splits` choose between equal paths."""

@@ -1,76 +1,65 @@
-"""WebDataset's tar shards as a source of labelled pictures."""
+"""WebDataset's tar shards and Hugging Face's Parquet files as sources of pictures."""
 
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Collection
-from itertools import islice
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
-from zoo.data.images.options import READING_KEYS, ImageOptions
-from zoo.data.images.sources.files import list_contents, walk_pictures
-from zoo.data.images.sources.shard_index import compressed_shard, index_shards
-from zoo.data.images.sources.splits import ShardSplit
-from zoo.data.labels import fold, name_classes, read_labels, warn_of_several
-from zoo.data.listing import walk_files
+from zoo.data.cells import Cells
+from zoo.data.groups import ROBOFLOW, Groups, group_keys, is_none, path_groups
+from zoo.data.images.options import ImageOptions
+from zoo.data.images.sources.files import Folder
+from zoo.data.images.sources.parquet import read_parquet_pictures
+from zoo.data.images.sources.part import Part, Request, Source
+from zoo.data.images.sources.shard_index import index_shards
+from zoo.data.images.sources.splits import Shard, ShardSplit
+from zoo.data.images.sources.table_files import find_tables
+from zoo.data.images.sources.tar_scan import Fields, compressed_shard, scan_tar
+from zoo.data.labels import fold, read_labels
 from zoo.data.split_names import SPLITS, parse_split, words_of
-from zoo.data.tables.reading import find_tables
 from zoo.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _SHARD = re.compile(r"\.(tar|tar\.(gz|bz2|xz|zst|lz4)|tgz)$", re.IGNORECASE)
-_KEYS = ("label_column", "train_split", "val_split", "test_split")
+_NUMBERED = re.compile(r"(.*?)(\d+)(?:[-_]of[-_](\d+).*)?\.(?:tar|parquet)", re.IGNORECASE)
+_FOR_FOLDERS = ("layout", "label_pattern", "labels", "encoding")
 _STRAY_PICTURES = 3
 
 
-def find_shards(root: Path) -> list[Path]:
+def find_shards(root: Folder) -> list[Path]:
     """The shards that `root` is or holds. Beside folders of pictures, a tar is their archive."""
-    if not root.is_dir():
-        return [root] if _SHARD.search(root.name) and root.exists() else []
-    if any(islice(walk_pictures(root, root), _STRAY_PICTURES, None)):
+    if not root.path.is_dir():
+        return [root.path] * (root.path.exists() and _is_shard(root.path.name))
+    if any(count > _STRAY_PICTURES for count in accumulate(f.loose for _, f in root.walk())):
         return []
-    folders, pictures, others = list_contents(root, root)
-    if folders or (pictures and find_tables(others)):
-        return []
-    shards = {Path(entry.path) for entry in walk_files(str(root)) if _SHARD.search(entry.name)}
+    files = [f.path / name for _, f in root.walk() for name in f.others if _is_shard(name)]
     # What was decompressed may have been kept.
-    plain = {shard: shard.with_name(_SHARD.sub(".tar", shard.name)) for shard in shards}
-    return sorted(s for s in shards if plain[s] == s or plain[s] not in shards)
+    plain = {f: f.with_name(_SHARD.sub(".tar", f.name)) for f in files if _SHARD.search(f.name)}
+    if root.holds_pictures and (find_tables(root) or (root.folders and plain)):
+        return []
+    return sorted([s for s in plain if plain[s] == s or plain[s] not in plain] or files)
 
 
-class Shards:
-    """The splits of `shards`, each indexed when it is first asked for. See `PictureFolder`."""
+def read_shards(root: Path, shards: list[Path], request: Request) -> Source:
+    options, parquet = request.options, not _SHARD.search(shards[0].name)
+    for key in _FOR_FOLDERS + (() if parquet else ("file_column", "split_column")):
+        if getattr(options, key) != getattr(ImageOptions, key):
+            raise UserError(f"data.{key} does not apply to the shards in {root}. Leave it out.")
+    named = {} if options.split_column else options.split_names
+    files = _divide(root, shards, named) if root.is_dir() else {"all": shards}
+    if parquet and "all" in files:
+        _check_numbers(shards, shards)
+        return {**read_parquet_pictures(shards, "all", request)}
+    return {name: partial(_read, own, shards, name, request) for name, own in files.items()}
 
-    def __init__(
-        self, root: Path, shards: list[Path], options: ImageOptions, classes: Collection[str] = ()
-    ) -> None:
-        for key in READING_KEYS:
-            if key not in _KEYS and getattr(options, key) != getattr(ImageOptions, key):
-                raise UserError(f"data.{key} does not apply to the shards in {root}. Leave it out.")
-        self._field = None if options.label_column is None else str(options.label_column)
-        self._files = (
-            _divide(root, shards, options.split_names) if root.is_dir() else {"all": shards}
-        )
-        self._classes = set(classes)
-        self._splits: dict[str, ShardSplit] = {}
-        self.accounts = {
-            name: f"{len(files):,} shards from {files[0].name} on" if files[1:] else files[0].name
-            for name, files in self._files.items()
-        }
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
-
-    def __getitem__(self, name: str) -> ShardSplit:
-        if name not in self._splits:
-            learned = self._classes
-            if not learned and name != "train" and "train" in self:
-                learned = set(self["train"].classes)
-            self._splits[name] = _read(self._files[name], self._field, learned)
-        return self._splits[name]
+def _is_shard(name: str) -> bool:
+    return bool(_SHARD.search(name)) or name.lower().endswith(".parquet")
 
 
 def _divide(root: Path, shards: list[Path], chosen: dict[str, str]) -> dict[str, list[Path]]:
@@ -103,45 +92,84 @@ def _divide(root: Path, shards: list[Path], chosen: dict[str, str]) -> dict[str,
 
 
 def _series(path: Path) -> tuple[str, ...]:
-    return tuple(word for word in words_of(_SHARD.sub("", str(path))) if not word.isdecimal())
+    name = re.sub(r"(?i)(-of-\d+.*)?\.parquet$", "", _SHARD.sub("", str(path)))
+    return tuple(word for word in words_of(name) if not word.isdecimal())
 
 
-def _read(shards: list[Path], field: str | None, learned: Collection[str]) -> ShardSplit:
+def _check_numbers(shards: list[Path], everyone: list[Path]) -> None:
+    """Refuse a series of numbered `shards` that lacks one. Splits may share one series."""
+    series: dict[tuple[Path, str, int], dict[int, str]] = defaultdict(dict)
+    for shard in shards:
+        if match := _NUMBERED.fullmatch(shard.name):
+            series[shard.parent, match[1], int(match[3] or 0)][int(match[2])] = match[2]
+    taken = [int(match[2]) for shard in everyone if (match := _NUMBERED.fullmatch(shard.name))]
+    shared = set(taken) if len(set(taken)) == len(taken) else set()
+    for (folder, prefix, total), numbers in series.items():
+        first, last = min(numbers), max(numbers)
+        if total:
+            expected = range(1, total + 1) if first and last == total else range(total)
+        elif first <= 1 or (numbers[first][0] == "0" and not prefix[-1:].isalpha()):
+            expected = range(first, last + 1)
+        else:
+            continue  # Years, or synset ids.
+        missing = (n for n in expected if n not in numbers and (total or n not in shared))
+        if (number := next(missing, None)) is not None:
+            name = folder / f"{prefix}{number:0{len(numbers[first])}}"
+            raise UserError(
+                f"The shard {name} is missing. Fetch it."
+                " To use the others alone, number them without a gap or a total."
+            )
+
+
+def _read(shards: list[Path], everyone: list[Path], name: str, request: Request) -> Part:
+    if not request.version_1:
+        _check_numbers(shards, everyone)
+    if not _SHARD.search(shards[0].name):
+        if len(kinds := {_series(shard.parent): shard.parent for shard in shards}) > 1:
+            folders = " and ".join(map(str, list(kinds.values())[:2]))
+            raise UserError(f"{folders} each have a {name} split. Make one of them data.root.")
+        return read_parquet_pictures(shards, name, request)[name]
     for shard in shards:
         if shard.suffix.lower() != ".tar":
             raise compressed_shard(shard)
-    numbers: dict[str, int] = {}
-    members, labels, starts = [], [], [0]
-    for shard, index in zip(shards, index_shards(shards, field), strict=True):
-        index.members["start"] += starts[-1]
-        starts.append(starts[-1] + shard.stat().st_size)
-        members.append(index.members)
-        own = [numbers.setdefault(cell, len(numbers)) for cell in index.cells]
-        labels.append(np.array(own, np.int32)[index.labels])
-    where = shards[0].parent if shards[1:] else shards[0]
-    written = read_labels(numbers.keys()) | {cell: cell for cell in numbers if cell in learned}
-    names = name_classes(set(written.values()) - {""}, where, learned)
-    if not names:
-        mend = "A sample is a picture with a .cls or .json file of the same name"
-        raise UserError(
-            f"{where} has no picture with a label. {mend}; data.label_column names the JSON's"
-            " field. Unpack an archive of class folders."
-        )
-    # Numbered classes keep their order, so that output 10 is class 10.
-    numbered = all(map(str.isdecimal, names))
-    classes = sorted(set(names.values()), key=lambda name: (int(name) if numbered else 0, name))
-    warn_of_several(set(classes), where)
-    position = {name: i for i, name in enumerate(classes)}
-    table = np.array([position.get(names.get(written[cell], ""), -1) for cell in numbers], np.int64)
-    split = ShardSplit(
-        classes,
-        table[np.concatenate(labels)],
-        list(map(str, shards)),
-        starts[:-1],
-        np.concatenate(members),
+    options = request.options
+    group = None if is_none(options.group_column) else options.group_column
+    fields = Fields(
+        tuple(map(str, options.label_columns)),
+        None if group is None else str(group),
+        options.group_pattern or ROBOFLOW,
+        request.version_1,
     )
-    if not (unlabelled := np.flatnonzero(split.labels < 0)).size:
-        return split
-    message = "Left out %d pictures that have no label, first %s."
-    log.warning(message, len(unlabelled), split.path(unlabelled[0]))
-    return split.subset(np.flatnonzero(split.labels >= 0))
+    texts: dict[str, int] = {}
+    members, codes, keys, stamped, starts, left_out = [], [], [], [], [0], []
+    indexes = index_shards(shards, fields, partial(scan_tar, fields))
+    for shard, (index, stamp) in zip(shards, indexes, strict=True):
+        index.members["start"] += starts[-1]
+        starts.append(starts[-1] + stamp[0])
+        stamped.append(Shard(str(shard), str(shard), stamp))
+        members.append(index.members)
+        keys.append(index.groups)
+        own = [texts.setdefault(text, len(texts)) for text in index.texts.tolist()]
+        codes.append(np.array(own, np.int32)[index.codes])
+        left_out += [f"{shard}/{member}" for member in index.left_out]
+    if left_out:
+        message = "Left out %d members that are no pictures, or links out of their shard, first %s."
+        log.warning(message, len(left_out), left_out[0])
+    where = shards[0].parent if shards[1:] else shards[0]
+    columns = list(fields.labels) or ["label"]
+    cells = Cells(columns, list(texts), np.concatenate(codes), str(where), order="number")
+    groups = path_groups(np.concatenate(keys), options.group_pattern, options.group_column)
+    if fields.group:
+        ids = group_keys(read_labels(cells.texts).values())[cells.codes[:, -1]]
+        groups = [Groups(ids, f"data.group_column={fields.group}", given=True), *groups]
+        cells = Cells(columns, cells.texts, cells.codes[:, :-1], cells.origin, order="number")
+        cells = cells.take(np.arange(len(cells)))
+    if not any(cells.texts):
+        raise UserError(
+            f"{where} has no picture with a label. A sample is a picture with a .cls or .json file"
+            " of the same name; data.label_column names the JSON's field. Unpack an archive of"
+            " class folders."
+        )
+    split = ShardSplit([], cells.codes[:, 0], stamped, starts[:-1], np.concatenate(members))
+    account = f"{len(shards):,} shards from {shards[0].name} on" if shards[1:] else shards[0].name
+    return Part(split, cells, account, groups)

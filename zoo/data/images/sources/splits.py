@@ -1,4 +1,7 @@
-"""A set of labelled pictures, in files, in shards or in memory, and how one is divided."""
+"""A set of pictures, in files, in shards or in memory.
+
+`labels` are the task's targets, and `classes` their names. A source leaves both to the task.
+"""
 
 import os
 import tarfile
@@ -6,23 +9,27 @@ import zlib
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from zoo.data.randomness import derive, uniform
+from zoo.data.identity import FINGERPRINT_BYTES, fingerprints
+from zoo.data.images.sources.contents import bytes_fingerprint, file_fingerprints
+from zoo.errors import UserError
 
 MAX_FILE_BYTES = 1 << 30
-#: A picture in a shard: where its bytes lie, its identity, and how many blocks of headers lead it.
-MEMBER = np.dtype([("start", "<i8"), ("size", "<u4"), ("identity", "<u4"), ("lead", "<u2")])
+#: A picture in a shard: where its bytes lie, the CRC of its name, how many blocks of headers lead
+#: it, and its fingerprint.
+MEMBER = np.dtype(
+    [("start", "<i8"), ("size", "<u4"), ("key", "<u4"), ("lead", "<u2"), ("print", "<u8")]
+)
 
-# Asking for a million files' sizes would take minutes on a network drive.
-_SIZED_FILES = 2000
+_BLOCK = 1 << 14
 
 
 @dataclass(frozen=True)
 class FileSplit:
-    """Picture files under `folder`. `labels` index `classes`.
+    """Picture files under `folder`.
 
     The relative paths lie end to end in one string of bytes: a million Python strings would take
     several times the memory, and every worker process would come to hold its own copy.
@@ -39,7 +46,8 @@ class FileSplit:
         """Pack (class name, relative paths) pairs. Classes with no files are left out."""
         names, counts, texts, lengths = [], [], [], [np.zeros(1, np.int64)]
         for name, paths in classes:
-            if encoded := [os.fsencode(path) for path in paths]:
+            if paths:
+                encoded = os.fsencode("\0".join(paths)).split(b"\0")
                 names.append(name)
                 counts.append(len(encoded))
                 texts.append(b"".join(encoded))
@@ -57,7 +65,7 @@ class FileSplit:
 
     def names(self) -> Iterator[str]:
         """The paths from `folder` on."""
-        return (os.fsdecode(self.text[start:end]) for start, end in self.spans.tolist())
+        return map(os.fsdecode, self._names())
 
     def read(self, sample: int) -> bytes:
         with open(self.path(sample), "rb", buffering=0) as file:
@@ -65,33 +73,40 @@ class FileSplit:
             size = os.fstat(file.fileno()).st_size
             return file.readall() if size <= MAX_FILE_BYTES else file.read(MAX_FILE_BYTES)
 
-    def identities(self) -> np.ndarray:
+    def keys(self) -> np.ndarray:
         """A number for each sample that stays the same when other files come and go."""
-        starts, ends = self.spans.T
-        digests = (zlib.crc32(self.text[a:b]) for a, b in zip(starts, ends, strict=True))
-        return np.fromiter(digests, np.int64, len(self))
+        return np.fromiter(map(zlib.crc32, self._names()), np.int64, len(self))
 
-    def sizes(self) -> np.ndarray:
-        """The sizes of evenly spaced files, which change if those are replaced."""
-        paths = map(self.path, range(0, len(self), len(self) // _SIZED_FILES + 1))
-        return np.array(
-            [os.path.isfile(path) and os.path.getsize(path) for path in paths], np.int64
-        )
+    def fingerprints(self, split: str) -> np.ndarray:
+        return file_fingerprints(self.folder, self._names(), split, MAX_FILE_BYTES)
 
     def subset(self, samples: np.ndarray) -> Self:
         return replace(self, labels=self.labels[samples], spans=self.spans[samples])
+
+    def _names(self) -> Iterator[bytes]:
+        for at in range(0, len(self), _BLOCK):
+            starts, ends = self.spans[at : at + _BLOCK].T.tolist()
+            yield from map(self.text.__getitem__, map(slice, starts, ends))
+
+
+class Shard(NamedTuple):
+    """A tar `file`, the `name` to show for it, and its size and time when it was indexed."""
+
+    file: str
+    name: str
+    stamp: tuple[int, int]
 
 
 @dataclass(frozen=True)
 class ShardSplit:
     """Pictures in tar files. Offsets count through all the `shards`, which begin at `starts`.
 
-    Names stay in the shards' own headers, so a sample takes 26 bytes of memory.
+    Names stay in the shards' own headers, so a sample takes 34 bytes of memory.
     """
 
     classes: list[str]
     labels: np.ndarray
-    shards: list[str]
+    shards: list[Shard]
     starts: list[int]
     members: np.ndarray
 
@@ -100,35 +115,39 @@ class ShardSplit:
 
     def path(self, sample: int) -> str:
         """A name to show: the shard's path, then the picture's within it."""
-        shard, offset, _, lead = self._locate(sample)
+        shard, offset, _, lead, _ = self._locate(sample)
         try:
-            with open(shard, "rb") as file:
+            with open(shard.file, "rb") as file:
                 file.seek(offset - lead * tarfile.BLOCKSIZE)
                 member = tarfile.TarFile(fileobj=file).next()
         except (OSError, tarfile.TarError):
             member = None
-        return f"{shard}/{member.name.removeprefix('./') if member else f'byte {offset}'}"
+        return f"{shard.name}/{member.name.removeprefix('./') if member else f'byte {offset}'}"
 
     def read(self, sample: int) -> bytes:
-        shard, offset, size, _ = self._locate(sample)
+        shard, offset, size, _, expected = self._locate(sample)
         # Opened each time: a thousand shards held open would pass the usual limit.
-        with open(shard, "rb", buffering=0) as file:
+        with open(shard.file, "rb", buffering=0) as file:
             file.seek(offset)
-            return file.read(size)
+            data, stat = file.read(size), os.fstat(file.fileno())
+        same = not size or bytes_fingerprint(data) == expected.to_bytes(FINGERPRINT_BYTES, "little")
+        if not same or (stat.st_size, stat.st_mtime_ns) != shard.stamp:
+            raise UserError(f"The shard {shard.name} changed while it was in use. Start again.")
+        return data
 
-    def identities(self) -> np.ndarray:
-        return self.members["identity"].astype(np.int64)
+    def keys(self) -> np.ndarray:
+        return self.members["key"].astype(np.int64)
 
-    def sizes(self) -> np.ndarray:
-        return self.members["size"]
+    def fingerprints(self, split: str) -> np.ndarray:
+        return self.members["print"].copy()
 
     def subset(self, samples: np.ndarray) -> Self:
-        return replace(self, labels=self.labels[samples], members=self.members[samples])
+        return replace(self, labels=self.labels[samples], members=self.members.take(samples))
 
-    def _locate(self, sample: int) -> tuple[str, int, int, int]:
-        start, size, _, lead = self.members[sample].item()
+    def _locate(self, sample: int) -> tuple[Shard, int, int, int, int]:
+        start, size, _, lead, expected = self.members[sample].item()
         shard = bisect(self.starts, start) - 1
-        return self.shards[shard], start - self.starts[shard], size, lead
+        return self.shards[shard], start - self.starts[shard], size, lead, expected
 
 
 @dataclass(frozen=True)
@@ -142,11 +161,14 @@ class ArraySplit:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def identities(self) -> np.ndarray:
+    def path(self, sample: int) -> str:
+        return str(sample)
+
+    def keys(self) -> np.ndarray:
         return np.arange(len(self))
 
-    def sizes(self) -> np.ndarray:
-        return np.array(self.pixels.shape)
+    def fingerprints(self, split: str) -> np.ndarray:
+        return fingerprints(picture.tobytes() for picture in self.pixels)
 
     def subset(self, samples: np.ndarray) -> Self:
         return replace(self, labels=self.labels[samples], pixels=self.pixels[samples])
@@ -154,22 +176,3 @@ class ArraySplit:
 
 EncodedSplit = FileSplit | ShardSplit
 Split = EncodedSplit | ArraySplit
-
-
-def hold_out(split: Split, fractions: Sequence[float], seed: int) -> list[Split]:
-    """Take each of `fractions` from every class. Returns the remainder, then those parts.
-
-    A part gets at least one picture of a class, so long as the remainder keeps one.
-    """
-    order = np.lexsort((uniform(derive(seed, "split"), split.identities(), 1)[0], split.labels))
-    sizes = np.bincount(split.labels, minlength=len(split.classes))
-    labels = split.labels[order]
-    rank_in_class = np.arange(len(split)) - (sizes.cumsum() - sizes)[labels]
-    part_of = np.zeros(len(split), np.int8)
-    taken = np.zeros_like(sizes)
-    for part, fraction in enumerate(fractions, start=1):
-        wanted = np.maximum(np.rint(sizes * fraction).astype(np.int64), int(fraction > 0))
-        upto = np.minimum(taken + wanted, sizes - 1)
-        part_of[order[(taken[labels] <= rank_in_class) & (rank_in_class < upto[labels])]] = part
-        taken = upto
-    return [split.subset(np.flatnonzero(part_of == part)) for part in range(len(fractions) + 1)]

@@ -1,0 +1,35 @@
+"""What a source of pictures is asked, and what it gives."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from zoo.data.cells import Cells
+from zoo.data.groups import Groups
+from zoo.data.images.options import ImageOptions
+from zoo.data.images.sources.splits import Split
+
+
+@dataclass(frozen=True)
+class Request:
+    """Folders and labels that are named as a model's `classes` are classes, whatever they seem.
+
+    With `version_1`, the data of a run of that checkpoint format is read as its release read it.
+    """
+
+    options: ImageOptions
+    classes: Collection[str] = ()
+    version_1: bool = False
+
+
+@dataclass(frozen=True)
+class Part:
+    """`pictures` that have no labels yet, their raw `cells`, and an `account` of the reading."""
+
+    pictures: Split
+    cells: Cells
+    account: str
+    groups: list[Groups] = field(default_factory=list)
+
+
+#: The splits of some data, or the one part "all" if it is undivided. A function reads its part.
+Source = dict[str, Part | Callable[[], Part]]
