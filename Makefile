@@ -16,7 +16,7 @@ test: .venv/installed-dev
 test-lowest:
 	uv venv --clear --python 3.11 build/lowest
 	uv pip install --python build/lowest --resolution lowest-direct -e ".[heic,onnx,timm]"
-	uv pip install --python build/lowest pytest pytest-xdist
+	uv pip install --python build/lowest pytest pytest-xdist scikit-learn
 	OMP_NUM_THREADS=1 build/lowest/bin/pytest -q -n auto --maxprocesses 8 -m "not slow"
 
 format: .venv/installed-dev

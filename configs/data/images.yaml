@@ -32,6 +32,7 @@ crop: null          # resized (the default for photos), shift (for small picture
 min_scale: 0.35     # the least share of a picture's area that a resized crop keeps
 flip: null          # left to right; by default, unless the classes tell left from right
 vertical_flip: false
+transform: null     # {_target_: ...}: your own augmentation of a Pillow picture, in place of ours
 balanced: false     # draw every class equally often
 
 workers: null       # reading processes; by default, to suit the cores

@@ -1,4 +1,5 @@
 # @package _global_
-# Smoothing would drown a rare tag's probability.
+data:
+  fit: squash           # a crop could cut a tag's evidence off
 loss:
-  label_smoothing: 0.0
+  label_smoothing: 0.0  # it would drown a rare tag's probability

@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
@@ -16,6 +17,7 @@ from tests.cli.trained_runs import CLASSES, make_text_run, paint
 from tests.data.photos import class_folders
 from tests.weights.fakes import torchvision_model, write_timm_folder
 from zoo.cli import main
+from zoo.tasks.images import ImageTask
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 
@@ -224,3 +226,14 @@ def test_the_kernels_score_as_torchvision_does(run, monkeypatch):
     metrics = evaluate(f"ckpt={run.folder}", *args)
     assert metrics["val/top1"] == pytest.approx(17 / 18)
     assert metrics["val/loss"] == pytest.approx(expected_loss(run), rel=0.05)
+
+
+def test_ctrl_c_gives_its_status_and_writes_nothing(run, monkeypatch):
+    monkeypatch.setattr(ImageTask, "observe", lambda *_: signal.raise_signal(signal.SIGINT))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert main(["eval", f"ckpt={run.folder}", "trainer.accelerator=cpu"]) == 130
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert not Path("runs").exists()

@@ -9,8 +9,11 @@ import pytest
 import torch
 from PIL import Image
 
+import zoo
 from tests.cli.trained_runs import CLASSES, make_text_run, paint
+from tests.training.harness import image_run, metrics, train
 from zoo.cli import main
+from zoo.reports.ownership import claim
 from zoo.reports.tables import write_csv
 from zoo.tasks.prediction import find_inputs
 
@@ -125,3 +128,40 @@ def test_the_kernels_give_the_same_labels(run, monkeypatch):
     args = ["trainer.accelerator=gpu", "kernels=cuda", "precision=fp32", "data.batch_size=5"]
     assert predict(run, f"input={run.data / 'test'}", "out=preds", *args) == 0
     assert [row["label"].lstrip("'") for row in read("preds/predictions.csv")] == CLASSES
+
+
+def test_only_our_own_untouched_table_is_replaced(run, capsys):
+    paint(Path("new/a.png"), 0)
+    labels = Path("new/labels.csv")
+    labels.write_text("path,label\na.png,mine\n")
+    assert predict(run, "input=new", f"out={labels}") == 1
+    assert "mine" in labels.read_text() and "Choose another out=" in capsys.readouterr().err
+
+    assert predict(run, "input=new", "out=p.csv") == predict(run, "input=new", "out=p.csv") == 0
+    Path("p.npy").write_text("mine")
+    assert predict(run, "input=new", "out=p.csv", "embeddings=true") == 1
+    corrected = Path("p.csv").read_text("utf-8").replace("'=SUM(A1)", "red")
+    Path("p.csv").write_text(corrected, "utf-8")
+    assert predict(run, "input=new", "out=p.csv") == 1
+    assert (Path("p.csv").read_text("utf-8"), Path("p.npy").read_text()) == (corrected, "mine")
+
+
+def test_a_table_that_another_prediction_is_writing_is_refused(run, capsys):
+    paint(Path("a.png"), 0)
+    with claim(Path("p.csv")):
+        assert predict(run, "input=a.png", "out=p.csv") == 1
+        write_csv(Path("p.csv"), ["path"], [["first"]])
+    assert "Another process is writing" in capsys.readouterr().err
+    assert read("p.csv") == [{"path": "first"}]
+
+
+def test_a_model_that_ends_in_softmax_keeps_its_probabilities():
+    keys = ["trainer.accelerator=cpu", "data.workers=0"]
+    model = ["model=tests.training.parts.softmax_net", "optim.lr=0.1", "trainer.max_epochs=6"]
+    assert train(*image_run(Path("photos"))[2:], *model, "out=run") == 0
+    assert metrics(Path("run"))["val/loss"] < 0.3  # A second softmax stays above 0.31.
+    assert main(["predict", "ckpt=run", "trust=true", "input=photos/val", "out=p.csv", *keys]) == 0
+    loaded = zoo.load("run", trust=True)
+    for row in read("p.csv"):
+        own = loaded(loaded.transform(row["path"])[None]).max().item()
+        assert float(row["score"]) == pytest.approx(own, abs=1e-4) and own > 0.74

@@ -19,6 +19,10 @@ def net(num_classes, quirk=None):
     return nn.Sequential(*layers, *head)
 
 
+def softmax_net(num_classes):
+    return net(num_classes).append(nn.Softmax(1))
+
+
 class Viewing(nn.Module):
     """Flattens with `view`: its main head if `where` says so, else only an auxiliary one."""
 

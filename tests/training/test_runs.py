@@ -44,7 +44,7 @@ def test_the_run_folder_and_closing_lines(run, capsys):
     )
     assert metadata.SESSION_START_INFO_TAG in board.PluginTagToContent("hparams")
     assert set(board.Tags()["images"]) == (
-        {"val/predictions", "val/confusion", "train/batch"} if images else set()
+        {"val/predictions", "val/confusion", "val/curves", "train/batch"} if images else set()
     )
 
     # Evaluation needs nothing else: neither the image size nor which weights were scored.

@@ -111,7 +111,9 @@ def _choose_data(config: Config, weights: Weights) -> Source:
     moved = [key for key in ("root", "dataset") if not _same(given, trained_on, key)]
     if "_target_" in trained_on and moved:
         trained_on = {}
-    dropped = () if "_target_" in trained_on else (*_VIEW_KEYS, *(SOURCE_KEYS if moved else ()))
+    dropped = (
+        () if "_target_" in trained_on else (*_VIEW_KEYS, "transform", *SOURCE_KEYS * bool(moved))
+    )
     kept = {key: value for key, value in trained_on.items() if key not in dropped}
     if kept.get("decoder") == "gpu":
         kept["decoder"] = "auto"  # This machine may have none.
@@ -165,6 +167,7 @@ def _image_data(weights: Weights, source: Source, device: torch.device) -> Image
         **(defaults | source.keys),
         preprocessing=weights.preprocessing,
         classes=weights.classes,
+        targets=TASKS[weights.task].code("targets").read,
         whole=source.whole,
         past=history.evaluating(weights, source.keys, source.whole is False),
     )

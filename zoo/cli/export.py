@@ -39,7 +39,7 @@ _ALIASES = {"torch": "pt2", "torch.export": "pt2", "torch_export": "pt2"}
 def run(config: Config) -> None:
     format, steps = _format(config), config["steps"]
     check_installed(format)
-    model, weights = load_trained(config, keep_one_logit=True)
+    model, weights = load_trained(config, as_is=True)
     weights.check_preprocessing()
     if not weights.samples and (record := record_of(weights)):
         weights = replace(weights, samples=record.to_dict())

@@ -25,6 +25,7 @@ data.fit, data.bit_depth, data.alpha, trainer.accelerator
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -34,6 +35,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from zoo.cli.config import Config
+from zoo.cli.folds import check_folds, fold_runs
 from zoo.cli.tasks import TASKS, targets_of
 from zoo.cli.trained import load_trained
 from zoo.data.images.options import ImageOptions
@@ -64,7 +66,13 @@ def run(config: Config) -> None:
         raise UserError("embeddings=true needs out=, the folder to write them to.")
     device = pick_device(config["trainer"]["accelerator"])
     dtype = pick_dtype(config["precision"], device)
-    model, weights = load_trained(config)
+    first, *others = map(str, fold_runs(config["ckpt"]) or [config["ckpt"] or ""])
+    if others and config["embeddings"]:
+        raise UserError(f"Folds have no embeddings in common. Name one, such as ckpt={first}.")
+    model, weights = load_trained(config | {"ckpt": first})
+    folds = [(model, weights), *(load_trained(config | {"ckpt": run}) for run in others)]
+    if others:
+        weights = _of_folds(config["ckpt"], [weights for _, weights in folds])
     row = TASKS[weights.task]
     if row.predict is None:
         raise UserError(f"{weights.model} is a language model. Use `zoo generate`.")
@@ -74,7 +82,7 @@ def run(config: Config) -> None:
     file = _csv_file(config["out"]) if config["out"] else None
 
     with kernels(config["kernels"]), ExitStack() as stack:
-        predicted = row.code("predict")(model, weights, config, device, dtype)
+        predicted, *more = (row.code("predict")(*fold, config, device, dtype) for fold in folds)
         log.info("%s", describe_kernels(device))
         if file:
             create(file.parent)
@@ -82,7 +90,9 @@ def run(config: Config) -> None:
         if file and config["embeddings"]:
             stack.enter_context(claim(matrix := _embeddings_file(file)))
             predicted = _keeping_embeddings(predicted, stack.enter_context(writing_rows(matrix)))
-        rows = _rows(_values(predicted, targets), targets, columns, show_all=not file)
+        passes = zip([predicted, *more], folds, strict=True)
+        values = _mean([_values(batches, targets_of(own)) for batches, (_, own) in passes])
+        rows = _rows(values, targets, columns, show_all=not file)
         if file:
             write_csv(file, ["path" if row.reads_pictures else "text", *header], rows)
         else:
@@ -117,6 +127,34 @@ def predict_pictures(
         log.info(f"Labelled {count:,} picture{'s' * (count != 1)}{unread}.")
 
     return counted()
+
+
+def _of_folds(path: str, folds: list[Weights]) -> Weights:
+    """The first fold's weights, with the mean of all their thresholds."""
+    first = folds[0]
+    check_folds(path, [fold.config for fold in folds])
+    if any((fold.task, fold.classes) != (first.task, first.classes) for fold in folds):
+        raise UserError(f"The folds in {path} differ in their outputs. Name one of them.")
+    log.info("Averaging %d of %d folds.", len(folds), first.config["data"]["folds"])
+    if not all(thresholds := [fold.targets.get("thresholds") for fold in folds]):
+        return first
+    return replace(first, targets={"thresholds": np.mean(np.array(thresholds), 0).tolist()})
+
+
+def _mean(passes: list[Iterator[_Batch]]) -> Iterator[_Batch]:
+    """One pass after another, so that their loaders don't compete. The last is not held."""
+    totals: list[_Batch] | None = None
+    for batches in passes[:-1]:
+        totals = list(batches if totals is None else _added(totals, batches))
+    for names, total in passes[-1] if totals is None else _added(totals, passes[-1]):
+        yield names, total / len(passes)
+
+
+def _added(totals: Iterable[_Batch], batches: Iterable[_Batch]) -> Iterator[_Batch]:
+    for (names, total), (same, values) in zip(totals, batches, strict=True):
+        if names != same:
+            raise UserError("The input changed while the folds read it. Run the command again.")
+        yield names, total + values
 
 
 def _values(predicted: Iterable[Predicted], targets: Targets) -> Iterator[_Batch]:

@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from zoo.cli import explain
 from zoo.cli.config import Config, Request, explained, rehearse
 from zoo.cli.console import for_shell, show_messages
+from zoo.cli.folds import note_fold, summarise_folds
 from zoo.cli.overrides import key_of, parse, quote
 from zoo.cli.tasks import row_of
 from zoo.errors import UserError
@@ -51,6 +52,7 @@ class _Job:
         try:
             config = self.configure(request)
             _check_ranks(config, launched_ranks())
+            note_fold(folder, config, request.overrides)
             ended = self.run(request, config | ({"out": str(folder)} if "out" in config else {}))
             result, score = ended or ("done", None)
         except Exception as error:
@@ -114,7 +116,11 @@ def _summarise(parent: Path, files: list[Path], monitor: str) -> None:
     print("\nSweep:")
     for file, result in zip(files, results, strict=True):
         print(f"  {file.parent.name}: {result}")
-    if len(scores := _scores([file.parent for file in files], monitor)) > 1:
+    folders = [file.parent for file in files]
+    if (
+        not summarise_folds(parent, folders, monitor)
+        and len(scores := _scores(folders, monitor)) > 1
+    ):
         best = (max if higher_is_better(monitor) else min)(scores, key=scores.__getitem__)
         print(f"Best:        {for_shell(best)}, by {monitor}")
     print(f"Compare:     tensorboard --logdir {for_shell(parent)}")

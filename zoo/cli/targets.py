@@ -64,11 +64,8 @@ def criterion(section: Config, **arguments: Any) -> Callable[..., Any]:
     """A loss of (logits, targets), from a class, from a function that makes one, or being one."""
     make = factory("loss", section)
     target = import_object(section["_target_"])
-    if inspect.isfunction(target):
-        parameters = inspect.signature(target).parameters.values()
-        unfilled = [p for p in parameters if p.default is p.empty and p.name not in section]
-        if sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in unfilled) == 2:
-            return _LossFunction(make, arguments.get("weight"))
+    if inspect.isfunction(target) and _open_arguments(target, section) == 2:
+        return _LossFunction(make, arguments.get("weight"))
     made = make(**arguments)
     if not callable(made):
         raise UserError(f"loss._target_={section['_target_']} does not give a loss to call.")
@@ -83,6 +80,27 @@ class _LossFunction(torch.nn.Module):
 
     def forward(self, logits: torch.Tensor, targets: torch.Tensor) -> Any:
         return self._function(logits, targets, **dict(self.named_buffers()))
+
+
+def transform(section: Config) -> Callable[..., Any]:
+    """A function of a picture: one that is named, or one that a class or a function makes."""
+    target, make = import_object(section["_target_"]), factory("data.transform", section)
+    if not (inspect.isclass(target) or inspect.isfunction(target)):
+        if len(section) > 1:
+            raise UserError(f"{section['_target_']} is built already, and takes no arguments.")
+        return target
+    if inspect.isfunction(target) and _open_arguments(target, section):
+        return make
+    if not callable(made := make()):
+        raise UserError(f"data.transform._target_={section['_target_']} gives nothing to call.")
+    return made
+
+
+def _open_arguments(function: Callable[..., Any], section: Config) -> int:
+    """How many positional arguments have neither a default nor a key in `section`."""
+    parameters = inspect.signature(function).parameters.values()
+    unfilled = [p for p in parameters if p.default is p.empty and p.name not in section]
+    return sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in unfilled)
 
 
 def callbacks(config: Config) -> dict[str, Callback]:

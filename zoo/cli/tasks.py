@@ -50,11 +50,24 @@ _PICTURES: dict[str, Any] = {
     "predict": "zoo.cli.predict:predict_pictures",
 }
 _FOR_PICTURES = ("optim.backbone_lr_scale", "freeze", "preprocessing.", "data._target_")
+_FOR_CLASSES = ("data.balanced", "data.dataset", "data._target_")
 _OF_CLASSES = ("val/top1", "val/top5", "val/f1", "val/balanced_accuracy", "val/auc", "val/map")
 
 TASKS = {
     "classification": Row(
         **_PICTURES, monitors=_OF_CLASSES, targets="zoo.tasks.targets.classes:Classes"
+    ),
+    "multilabel": Row(
+        **_PICTURES,
+        monitors=("val/map", "val/auc", "val/f1"),
+        targets="zoo.tasks.targets.tags:Tags",
+        unused=_FOR_CLASSES,
+    ),
+    "regression": Row(
+        **_PICTURES,
+        monitors=("val/r2", "val/mae", "val/rmse"),
+        targets="zoo.tasks.targets.numbers:Numbers",
+        unused=(*_FOR_CLASSES, "loss.label_smoothing", "loss.class_weights"),
     ),
     "language": Row(
         data="text",

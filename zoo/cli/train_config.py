@@ -97,6 +97,8 @@ def settings_of(config: Config, name: str) -> Config:
 def named_targets(config: Config) -> dict[str, Any]:
     """The sections that name an object to build, by their keys."""
     found = {name: config[name] for name in BESIDE_TARGET if "_target_" in config[name]}
+    if "data" not in found and config["data"].get("transform") is not None:
+        found["data.transform"] = config["data"]["transform"]
     logger = config["logger"]
     if logger and not all(isinstance(item, dict) for item in logger.values()):
         found["logger"] = logger

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 # Stands for the number of pictures in a user's data module.
 _UNKNOWN_COUNT = 10_000
+# Just above 16:9, so that frames of video are still cropped as photos are.
+_OBLONG = 1.8
 
 
 def keep_small_pictures(config: Config, data: ImageData) -> None:
@@ -45,6 +47,23 @@ def keep_small_pictures(config: Config, data: ImageData) -> None:
     if (config["preprocessing"]["fit"] or steps.fit) == "crop":
         keys["crop"] = keys["crop"] or "shift"
         data.options = replace(data.options, crop=keys["crop"])
+
+
+def keep_oblong_pictures(config: Config, data: ImageData) -> None:
+    """Squash pictures of which the central square would show too little."""
+    keys, given = config["data"], config["preprocessing"]["fit"] or config["data"]["fit"]
+    if keys["dataset"] or not keys["root"] or given or data.preprocessing.fit != "crop":
+        return
+    height, width = data.preprocessing.shape
+    ratios = [
+        w * height / (h * width) for w, h in some_sizes(cast(EncodedSplit, data.split("train")))
+    ]
+    if ratios and median_low(max(ratio, 1 / ratio) for ratio in ratios) > _OBLONG:
+        keys["fit"], data.preprocessing = "squash", replace(data.preprocessing, fit="squash")
+        log.info(
+            "The pictures are far from square, so data.fit=squash keeps them whole. "
+            "data.image_size=[height,width] would also keep their proportions."
+        )
 
 
 def size_run(config: Config, data: Any, side: int, trainer: Trainer) -> None:

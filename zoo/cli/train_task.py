@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
@@ -12,16 +13,20 @@ from zoo.cli.config import Config
 from zoo.cli.tasks import TASKS
 from zoo.cli.train_config import settings_of
 from zoo.cli.train_plan import Plan
-from zoo.cli.train_sizing import keep_small_pictures, size_run
+from zoo.cli.train_sizing import keep_oblong_pictures, keep_small_pictures, size_run
 from zoo.data.digest import DigestedData
 from zoo.data.images import ImageData, history
 from zoo.data.text import TextData
 from zoo.data.text.corpus import recover_vocabulary
 from zoo.errors import UserError
 from zoo.models.qrnn import SHAPE_OPTIONS
+from zoo.tasks.evaluation import sample_names
 from zoo.tasks.images import ImageTask
 from zoo.tasks.language import LanguageTask
+from zoo.tasks.logits import ensure_logits
 from zoo.tasks.supervised import class_weights
+from zoo.tasks.targets.base import Targets
+from zoo.tasks.targets.tags import Tags
 from zoo.training.recipe import Recipe
 from zoo.training.settings import Objective
 from zoo.training.task import Task
@@ -92,18 +97,18 @@ def image_task(
     known = source.preprocessing if source else networks.default_preprocessing(name, options)
     keys = {} if resumed else config["preprocessing"]
     given = resumed.classes if resumed and config["classes"] else read_classes(config["classes"])
-    if "_target_" in config["data"]:
+    kind, ours = TASKS[config["task"]].code("targets"), "_target_" not in config["data"]
+    if not ours:
         data, classes, preprocessing = _own_data(config, trainer, given, known)
         preprocessing = preprocessing.with_keys(keys)
     else:
         # A run's classes settle a layout that would otherwise be ambiguous.
         names = resumed.classes if resumed else given
         past = history.resuming(resumed, config["data"]) if resumed else history.tuning(weights)
-        data = ImageData(
-            **config["data"], past=past, seed=recipe.seed, preprocessing=known, classes=names
-        )
+        data = _image_data(config, past=past, seed=recipe.seed, preprocessing=known, classes=names)
         data.dtype = recipe.dtype
         if not resumed:
+            keep_oblong_pictures(config, data)
             keep_small_pictures(config, data)
         preprocessing = data.preprocessing.with_keys(keys)
         if resumed and known:  # A refusal of its pictures may have asked for one of these.
@@ -113,14 +118,18 @@ def image_task(
         classes = list(given or data.own_classes())
     if resumed and classes != resumed.classes:
         raise UserError("The data's classes are not those of this run. Check data.root.")
-    if "_target_" not in config["data"]:
+    if ours:
         log.info("Data: %s", data.describe())
 
     if not resumed:
         size_run(config, data, max(preprocessing.shape), trainer)
         options = {key: config["model"][key] for key in options}
 
-    objective = _objective(config, data, classes)
+    training = data.split("train").labels if ours else np.empty(0)
+    outputs = (
+        kind(classes, **resumed.targets or {}) if resumed else kind.from_training(classes, training)
+    )
+    objective = _objective(config, data, outputs, training)
     criterion = None
     if "_target_" in config["loss"]:
         criterion = _criterion(config["loss"], class_weights(objective, classes))
@@ -132,12 +141,23 @@ def image_task(
     networks.check_fit(model, preprocessing.shape, len(classes))
     if config["freeze"]:
         freeze(model, config["freeze"])
-    outputs = TASKS[config["task"]].code("targets")(
-        classes, **((resumed and resumed.targets) or {})
-    )
+    if maker(name) == "user":
+        ensure_logits(model, preprocessing.shape, kind.link)
     task = ImageTask(model, recipe, outputs, preprocessing, objective, criterion)
+    if ours and not resumed and (weights is None or weights.classes != classes):
+        for head in networks.heads(model):
+            outputs.initialise(model.get_submodule(head), training)
+    if ours and data.options.folds:
+        task.fold_sample = sample_names(data.split("val"))
     task.foreign = criterion is not None or maker(name) != "zoo"
     return task, data, options
+
+
+def _image_data(config: Config, **arguments: Any) -> ImageData:
+    keys = dict(config["data"], targets=TASKS[config["task"]].code("targets").read)
+    if keys["transform"]:
+        keys["transform"] = targets.transform(keys["transform"])
+    return ImageData(**keys, **arguments)
 
 
 def _own_data(
@@ -162,10 +182,12 @@ def _own_data(
     return data, classes, (known or Preprocessing()).with_keys({"size": size})
 
 
-def _objective(config: Config, data: Any, classes: list[str]) -> Objective:
+def _objective(config: Config, data: Any, outputs: Targets, training: np.ndarray) -> Objective:
     objective = Objective(**settings_of(config, "loss"))
     if objective.class_weights != "balanced":
         return objective
+    if isinstance(outputs, Tags):
+        return replace(objective, class_weights=outputs.balanced_weights(training))
     if not hasattr(data, "class_counts"):
         raise UserError("loss.class_weights=balanced needs the data's class_counts(). Give a list.")
     if config["data"].get("balanced") is True and "_target_" not in config["data"]:
@@ -174,7 +196,7 @@ def _objective(config: Config, data: Any, classes: list[str]) -> Objective:
         )
     counts = data.class_counts()
     return replace(
-        objective, class_weights=[sum(counts) / len(classes) / max(n, 1) for n in counts]
+        objective, class_weights=[sum(counts) / len(outputs.names) / max(n, 1) for n in counts]
     )
 
 

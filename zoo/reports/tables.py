@@ -4,11 +4,12 @@ import codecs
 import csv
 import re
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from pathlib import Path
 
 from zoo.weights.checkpoint import replacing
 
-Cell = str | int | float | None
+Cell = str | int | float | Decimal | None
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"-[0-9.]+")

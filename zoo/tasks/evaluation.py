@@ -1,7 +1,7 @@
 """Score a task on one split, on one rank or several."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,10 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
 from zoo.data.images import ImageData
-from zoo.data.images.sources.splits import ArraySplit
+from zoo.data.images.sources.splits import ArraySplit, Split
 from zoo.tasks.full_batches import FullBatches
 from zoo.tasks.images import ImageTask
-from zoo.training.lightning.loop import Batches, never_empty
+from zoo.training.lightning.loop import Batches, for_scoring
 from zoo.training.lightning.trainer import build_trainer, running
 from zoo.training.task import Task
 
@@ -53,7 +53,7 @@ class Loaded(LightningDataModule):
         started = time.perf_counter()
         self._loader = self._load(self.trainer)
         self.seconds = time.perf_counter() - started
-        return never_empty(Batches(len(self._loader), self._batches))
+        return for_scoring(self._loader, self._task)
 
     def test_dataloader(self) -> Batches:
         return self.val_dataloader()
@@ -61,12 +61,6 @@ class Loaded(LightningDataModule):
     def teardown(self, stage: str) -> None:
         if hasattr(self._loader, "close"):
             self._loader.close()
-
-    def _batches(self) -> Iterator[Any]:
-        for batch in self._loader:
-            if hasattr(self._loader, "served"):
-                self._task.keep(sample=torch.as_tensor(self._loader.served[-1]))
-            yield batch
 
 
 def evaluate(
@@ -113,8 +107,12 @@ def evaluate_pictures(
             _warm_up(task, min(len(files), data.options.batch))
         return loader
 
-    name = str if isinstance(files, ArraySplit) else files.path
-    return evaluate(task, Loaded(task, load), split, trainer_options, name)
+    return evaluate(task, Loaded(task, load), split, trainer_options, sample_names(files))
+
+
+def sample_names(split: Split) -> Callable[[int], str]:
+    """Pictures without files are numbered."""
+    return str if isinstance(split, ArraySplit) else split.path
 
 
 def _warm_up(task: ImageTask, batch_size: int) -> None:

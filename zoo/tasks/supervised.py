@@ -48,6 +48,8 @@ class SupervisedTask(Task):
         targets.weights = class_weights(self.objective, targets.names)
         self._criterion = criterion
         self._needs_one_hot = False
+        #: In a run of one fold, it names a validation sample.
+        self.fold_sample: Callable[[int], str] | None = None
         if self.monitor == "val/top5" and len(self.classes) < 5:
             raise UserError("monitor=val/top5 needs five classes or more. Use val/top1.")
         unranked = isinstance(targets, Classes) and len(self.classes) > MAX_RANKED_CLASSES
@@ -122,6 +124,13 @@ class SupervisedTask(Task):
             (self.listing[1], *header, "loss"),
             ([name(sample), *row, loss] for sample, row, loss in listed),
         )
+
+    def report_best(self, folder: Path) -> None:
+        if self.fold_sample:
+            header, cells = self.targets.out_of_fold(self.rows)
+            names = map(self.fold_sample, self.rows["sample"].tolist())
+            rows = ([name, *row] for name, row in zip(names, cells, strict=True))
+            write_csv(folder / "out_of_fold.csv", (self.listing[1], *header), rows)
 
     def _one_hot(self, labels: Tensor) -> Tensor:
         return F.one_hot(labels, len(self.classes)).float()

@@ -154,6 +154,9 @@ class Task(LightningModule):
     def report(self, folder: Path, name: Callable[[int], str]) -> None:
         """Write the files of the latest evaluation. `name` names a sample."""
 
+    def report_best(self, folder: Path) -> None:
+        """Write what belongs in a run's folder when the latest validation is its best."""
+
     def texts(self) -> dict[str, str]:
         """Text from the latest validation, for TensorBoard."""
         return {}

@@ -18,6 +18,7 @@ from zoo.weights.preprocessing import Preprocessing, states_scale
 from zoo.weights.record import Weights
 from zoo.weights.sources import read_weights
 from zoo.weights.transform import equip, equip_for_text
+from zoo.weights.units import InUnits
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,10 @@ def create_model(
         **options: The architecture's own, such as `width`. By default those of the weights.
     """
     found = None if weights is None else read_weights(name, weights, options)
-    return assemble(name, found, num_classes, frozen_bn, **options)[0]
+    model, options = assemble(name, found, num_classes, frozen_bn, **options)
+    if found and options["num_classes"] == found.options.get("num_classes"):
+        _apply_targets(model, found)
+    return model
 
 
 def load(
@@ -76,8 +80,9 @@ def override(
             raise UserError("qrnn reads text. Leave out classes= and preprocessing.*.")
         return weights
     count = weights.options.get("num_classes")
-    if names and count and len(names) != max(count, 2):
-        outputs = f"{count} outputs" if count > 1 else "one logit, for a negative and a positive"
+    binary = count == 1 and weights.task == "classification"
+    if names and count and len(names) != count + binary:
+        outputs = f"{count} outputs" if not binary else "one logit, for a negative and a positive"
         raise UserError(f"classes has {len(names)} names, and {weights.source} has {outputs}.")
     if names and names != weights.classes:
         weights = replace(weights, classes=names, synsets=None)
@@ -102,6 +107,7 @@ def restore(weights: Weights, /, **options: Any) -> tuple[nn.Module, dict[str, A
     else:
         steps = weights.preprocessing or Preprocessing()
         equip(model, weights.classes, steps, weights.preprocessing_refusal)
+    _apply_targets(model, weights)
     return model.eval(), options
 
 
@@ -139,6 +145,13 @@ def assemble(
         steps = weights.preprocessing if weights else networks.default_preprocessing(name, options)
         equip(model, list(classes) if classes else None, steps or Preprocessing(), refusal)
     return model, options
+
+
+def _apply_targets(model: nn.Module, weights: Weights) -> None:
+    if "std" in weights.targets:
+        model.register_forward_hook(InUnits(**weights.targets))
+    if weights.targets.get("thresholds") and not hasattr(model, "thresholds"):
+        model.thresholds = weights.targets["thresholds"]
 
 
 def _load(

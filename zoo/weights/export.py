@@ -140,7 +140,9 @@ def _interface(model: nn.Module, weights: Weights, steps: int) -> _Interface:
         pixels = torch.rand(batch, 3, *preprocessing.shape, generator=generator)
         return ((pixels - mean) / std,)
 
-    return _Interface(model, {"images": 0}, ["logits"], images)
+    return _Interface(
+        model, {"images": 0}, ["values" if weights.task == "regression" else "logits"], images
+    )
 
 
 def _to_onnx(interface: _Interface, weights: Weights) -> tuple[bytes, Runner]:

@@ -10,9 +10,16 @@ _SHOWN_CLASSES = 20
 
 
 def describe_classes(splits: Mapping[str, Split]) -> str:
-    """The first classes with their counts in each of `splits`, which share one list of classes."""
+    """The first outputs with their counts in each of `splits`, which share one list of them."""
     classes = next(iter(splits.values())).classes
-    counts = np.stack([np.bincount(s.labels, minlength=len(classes)) for s in splits.values()], 1)
+    labels = [split.labels for split in splits.values()]
+    if labels[0].ndim == 1:
+        title, counted = "classes", [np.bincount(part, minlength=len(classes)) for part in labels]
+    elif all((np.isin(part, (0, 1)) | np.isnan(part)).all() for part in labels):
+        title, counted = "positives", [(part == 1).sum(0) for part in labels]
+    else:
+        title, counted = "known values", [np.isfinite(part).sum(0) for part in labels]
+    counts = np.stack(counted, 1)
     present = np.flatnonzero(counts.any(1))
 
     def entry(label: int) -> str:
@@ -25,4 +32,4 @@ def describe_classes(splits: Mapping[str, Split]) -> str:
         if sizes.min() < sizes.max():
             smallest, largest = (entry(present[at]) for at in (sizes.argmin(), sizes.argmax()))
             text += f". The smallest is {smallest} and the largest {largest}"
-    return f"classes ({'/'.join(splits)}): {text}"
+    return f"{title} ({'/'.join(splits)}): {text}"

@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,9 +20,11 @@ from zoo.data.images.options import ImageOptions
 from zoo.data.images.pipeline import gpu_decoder
 from zoo.data.images.pipeline.augment import Augmentation
 from zoo.data.images.pipeline.loader import ImageLoader
+from zoo.data.images.pipeline.pictures import usual_size
 from zoo.data.images.pipeline.reading import Reader
 from zoo.data.images.pipeline.sampling import EvalSampler, Sampler, TrainSampler
 from zoo.data.images.pipeline.skipping import SkippedFiles
+from zoo.data.images.pipeline.user_transform import UserTransform
 from zoo.data.images.pools import PicturePools
 from zoo.data.images.sources.part import Request
 from zoo.data.images.sources.splits import Split
@@ -136,9 +138,11 @@ class ImageData(LightningDataModule):
         splits = {name: self.split(name) for name in ([split] if split else ["train", "val"])}
         sizes = " and ".join(f"{len(part):,} {name}" for name, part in splits.items())
         spare = not split and "test" in self._pools and not self.division.validates_on_test()
+        count = f"in {len(self.classes):,} classes"
+        if next(iter(splits.values())).labels.ndim > 1:
+            count = f"with {len(self.classes):,} target{'s' * (len(self.classes) > 1)}"
         lines = [
-            f"{self._name}: {sizes} pictures in {len(self.classes):,} classes,"
-            f" at {self.preprocessing.describe_size()}",
+            f"{self._name}: {sizes} pictures {count}, at {self.preprocessing.describe_size()}",
             *(f"{name}: {self.division[name].account}" for name in splits),
             *(["test: kept apart, for split=test in `zoo eval`"] if spare else []),
             describe_classes(splits),
@@ -233,8 +237,12 @@ class ImageData(LightningDataModule):
                 epoch=self._start[0],
                 start=self._start,
             )
-        augmentation = None
-        if training and options.augment != "none":
+        augmentation = transform = None
+        if training and options.transform:
+            transform = UserTransform(
+                cast(Any, options.transform), self.preprocessing, usual_size(split)
+            )
+        elif training and options.augment != "none":
             fit, usual = self.preprocessing.fit, "shift" if self._in_memory else "resized"
             augmentation = Augmentation(
                 options.crop or (usual if fit == "crop" else "none"),
@@ -247,13 +255,16 @@ class ImageData(LightningDataModule):
             )
         reader = Reader(
             split,
-            view=None if augmentation else self.preprocessing,
+            view=None if augmentation or transform else self.preprocessing,
             detail=max(3 * max(self.preprocessing.shape) // 2, 256),
             stand_in=training,
+            transform=transform,
         )
         workers, choice = 0, "cpu"
         if not self._in_memory:
             workers, choice = resources.default_workers(device, local_ranks), options.decoder
+        if transform:
+            choice = "cpu"
         decoder = partial(gpu_decoder.choose, choice, device, workers, reader.view)
         workers = workers if options.workers is None else options.workers
         count = len(split) if training else len(range(rank, len(split), world_size))
@@ -292,6 +303,8 @@ class ImageData(LightningDataModule):
         fitting = self.trainer is not None and self.trainer.state.fn == "fit"
         if name == "val" and fitting:
             self.train_dataloader()
+        if reader.transform:
+            return 0
         if name != "train" and (name != "val" or "train" not in self._loaders):
             return 0  # One pass has no use for a cache.
         if self._cache_left is None:

@@ -1,6 +1,7 @@
 """The `data.*` keys of an image task, checked before any work starts."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
@@ -56,6 +57,7 @@ class ImageOptions(Checked):
     crop: Literal["resized", "shift", "none"] | None = None
     min_scale: Annotated[float, Range(0.001, 1)] = CONFIGURED
     flip: bool | None = None
+    transform: dict | Callable | None = None
     vertical_flip: bool = CONFIGURED
     balanced: bool = CONFIGURED
     workers: Annotated[int, Range(0, 1024)] | None = None

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
+import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
+from zoo.data.cells import MakeTargets
 from zoo.errors import UserError
 from zoo.reports.tables import Cell
 from zoo.training.settings import Objective
@@ -34,6 +36,8 @@ class Targets(nn.Module):
     It is a module so that the loss's constants follow the model to its device.
     """
 
+    #: Makes the targets of the labels as they were written.
+    read: ClassVar[MakeTargets]
     #: The function that turns outputs into probabilities, where there is one.
     link: ClassVar[str | None] = None
     #: The name of the figure of the worst samples, and its title.
@@ -47,11 +51,16 @@ class Targets(nn.Module):
         self.names = list(names)
         self.register_buffer("weights", None, persistent=False)
 
+    @classmethod
+    def from_training(cls, names: Sequence[str], training: np.ndarray) -> Self:
+        """For a new run, whose training split has these targets."""
+        return cls(names)
+
     def state(self) -> dict[str, Any]:
         """What was learned of the targets, as primitives."""
         raise NotImplementedError
 
-    def initialise(self, head: nn.Module) -> None:
+    def initialise(self, head: nn.Module, training: np.ndarray) -> None:
         """Set a new head's starting point."""
 
     def loss(
@@ -92,6 +101,10 @@ class Targets(nn.Module):
     def per_sample(self, rows: Rows) -> Table:
         """Each sample's truth and prediction, in the order of `rows`."""
         raise NotImplementedError
+
+    def out_of_fold(self, rows: Rows) -> Table:
+        """Likewise for a fold's validation."""
+        return self.per_sample(rows)
 
     def truth(self, target: Tensor) -> str:
         """One sample's target, for a figure."""

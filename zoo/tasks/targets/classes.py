@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from zoo.data.classes import class_targets
 from zoo.errors import UserError
 from zoo.reports.confusion import draw_confusion
 from zoo.reports.names import caption
@@ -34,6 +35,7 @@ MAX_RANKED_CLASSES = 100
 class Classes(Targets):
     """Targets are class indices. Of two classes, the second is the positive one."""
 
+    read = staticmethod(class_targets)
     link = "softmax"
     worst = "mistakes", "The mistakes of the highest loss"
     shown = 2
@@ -116,6 +118,14 @@ class Classes(Targets):
         columns = zip(*(rows[key].tolist() for key in ("label", "predicted", "score")), strict=True)
         cells = ([self.names[true], self.names[taken], score] for true, taken, score in columns)
         return ("label", "prediction", "score"), cells
+
+    def out_of_fold(self, rows: Rows) -> Table:
+        header, cells = self.per_sample(rows)
+        if "outputs" not in rows:
+            return header, cells
+        pairs = zip(cells, self.values(rows["outputs"]), strict=True)
+        header = [*header, *(f"p_{name}" for name in self.names)]
+        return header, ([*row, *values.tolist()] for row, values in pairs)
 
     def truth(self, target: Tensor) -> str:
         return caption(self.names, int(target))[0]

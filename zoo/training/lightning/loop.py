@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import lightning
 import numpy as np
+import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.trainer import call
@@ -185,10 +186,10 @@ class Feed(LightningDataModule):
         return Batches(len(loader), remainder)
 
     def val_dataloader(self) -> "Batches":
-        return never_empty(self._data.val_dataloader())
+        return for_scoring(self._data.val_dataloader(), self._task)
 
     def test_dataloader(self) -> "Batches":
-        return never_empty(self._data.test_dataloader())
+        return for_scoring(self._data.test_dataloader(), self._task)
 
 
 class Batches:
@@ -203,7 +204,16 @@ class Batches:
         return self._iterate()
 
 
-def never_empty(loader: Any) -> Batches:
-    """A rank with no samples gets one empty batch, or it would skip summing the metrics."""
-    batches = loader if len(loader) else [()]
-    return Batches(len(batches), lambda: iter(batches))
+def for_scoring(loader: Any, task: Task) -> Batches:
+    """Tells the task each batch's samples, where the loader lists those so far in `served`.
+
+    A rank with no samples gets one empty batch, or it would skip summing the metrics.
+    """
+
+    def batches() -> Iterator[Any]:
+        for batch in loader:
+            if hasattr(loader, "served"):
+                task.keep(sample=torch.as_tensor(loader.served[-1]))
+            yield batch
+
+    return Batches(len(loader), batches) if len(loader) else Batches(1, lambda: iter([()]))

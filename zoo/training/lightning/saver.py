@@ -200,6 +200,8 @@ class Saver(callbacks.Checkpoint):
                 training=state,
                 **task.describe(),
             )
+            if "best" in names:
+                task.report_best(self._folder)
             for name in names:
                 write_checkpoint(checkpoint, checkpoint_file(self._folder, name))
             if self.best:

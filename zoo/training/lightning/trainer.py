@@ -1,6 +1,7 @@
 """Build Lightning's `Trainer` from the `trainer.*` keys."""
 
 import logging
+import signal
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -75,6 +76,12 @@ def running(trainer: Trainer) -> Iterator[None]:
     except Stopped:
         healthy = True
         raise
+    except SystemExit as stop:
+        if not isinstance(stop.__context__, KeyboardInterrupt):
+            raise
+        # Lightning has turned Ctrl-C into the status 1, and deafened the process to another.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        raise stop.__context__ from None
     except MisconfigurationException as error:
         raise UserError(f"Lightning refuses the settings: {error}") from None
     except ModuleNotFoundError as error:

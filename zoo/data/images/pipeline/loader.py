@@ -17,7 +17,7 @@ from zoo.data.images.pipeline.sampling import Draw, Sampler
 from zoo.data.images.pipeline.skipping import SkippedFiles
 from zoo.data.images.pipeline.transfer import upload
 from zoo.data.images.pipeline.workers import Workers
-from zoo.data.randomness import derive
+from zoo.data.randomness import derive, uniform
 from zoo.ops.image.crop_resize import crop_resize
 from zoo.weights.preprocess import normalisation
 from zoo.weights.preprocessing import Preprocessing
@@ -98,6 +98,10 @@ class ImageLoader:
         cache = self._cache
         misses = [~cache.holds[draw.samples] for draw in draws]
         requests = [d.samples[miss] for d, miss in zip(draws, misses, strict=True) if miss.any()]
+        if self._reader.transform:  # Nothing is cached, so the requests are the draws.
+            key = derive(self.sampler.key(), "transform")
+            seeds = ((2**32 * uniform(key, draw.places, 1)[0]).astype(np.int64) for draw in draws)
+            requests = [np.stack(pair, 1) for pair in zip(requests, seeds, strict=True)]
         self._workers.start(len(requests))
         decoded, self._started = self._started or self._decode(requests), None
         if self.device.type == "cuda":
@@ -109,7 +113,8 @@ class ImageLoader:
                     continue
                 fresh, failures = next(decoded)
                 self._skipped.add(failures)
-                cache.put(samples[miss], fresh)
+                if not self._reader.transform:
+                    cache.put(samples[miss], fresh)
                 if miss.all():
                     yield fresh
                 elif cache.holds[samples].all():

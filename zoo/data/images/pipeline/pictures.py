@@ -1,5 +1,6 @@
 """The picture of a split's sample, wherever it is kept."""
 
+import math
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from io import BytesIO
@@ -27,6 +28,14 @@ def load_sample(split: Split, sample: int, options: PixelOptions | None = None) 
         return Image.fromarray(split.pixels[sample]).convert("RGB")
     with open_sample(split, sample) as (header, _):
         return decode(header, 1, options).convert("RGB")
+
+
+def usual_size(split: Split) -> tuple[int, int]:
+    """The width and height of a picture of the median area."""
+    if isinstance(split, ArraySplit):
+        return split.pixels.shape[2], split.pixels.shape[1]
+    sizes = sorted(some_sizes(split), key=math.prod) or [(1, 1)]
+    return sizes[len(sizes) // 2]
 
 
 def some_sizes(split: EncodedSplit) -> list[tuple[int, int]]:

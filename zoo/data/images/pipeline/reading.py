@@ -18,6 +18,7 @@ from zoo.data.images.pipeline.packs import (
     interleaved_row,
 )
 from zoo.data.images.pipeline.pictures import open_sample, some_sizes
+from zoo.data.images.pipeline.user_transform import UserTransform, generators_kept
 from zoo.data.images.sources.splits import ArraySplit, EncodedSplit, Split
 from zoo.pictures import PixelOptions, UnreadablePicture, decode
 from zoo.weights.preprocess import centre_view
@@ -53,7 +54,7 @@ class Reader:
     A whole picture is reduced by the largest power of two that keeps `detail` pixels on its
     short side. With `stand_in`, the next readable sample takes the place of an unreadable one, so
     that every training batch has the same shape. With `leave_jpegs`, the files that a GPU can take
-    are passed on as they are.
+    are passed on as they are. With a `transform`, each sample comes in a row with its seed.
     """
 
     split: Split
@@ -62,10 +63,15 @@ class Reader:
     stand_in: bool = False
     leave_jpegs: bool = False
     options: PixelOptions | None = None
+    transform: UserTransform | None = None
 
     def __getitem__(self, samples: np.ndarray) -> RawBatch:
         failures: dict[str, str] = {}
-        pictures = [self._read_any(sample, failures) for sample in samples.tolist()]
+        if self.transform:
+            with generators_kept():
+                pictures = [self._read_any(at, failures, seed) for at, seed in samples.tolist()]
+        else:
+            pictures = [self._read_any(sample, failures) for sample in samples.tolist()]
         encoded = np.array([picture.encoded for picture in pictures])
         order = encoded.argsort(kind="stable")
         table = np.array([picture.row for picture in pictures], np.int64)
@@ -77,7 +83,7 @@ class Reader:
 
     def new_cache(self, capacity: int, device: torch.device) -> Cache:
         """An empty cache, or a full one where the pictures need no reading at all."""
-        if self.view or not isinstance(self.split, ArraySplit):
+        if self.view or self.transform or not isinstance(self.split, ArraySplit):
             return Cache(len(self.split), capacity, device)
         cache = Cache(len(self.split), self.split.pixels.size, device)
         cache.put(np.arange(len(self.split)), Pack.of_array(self.split.pixels))
@@ -92,15 +98,15 @@ class Reader:
         sizes = [3 * w * h / self._reduction(w, h) ** 2 for w, h in some_sizes(self.split)]
         return int(count * np.mean(sizes)) if sizes else 0
 
-    def _read_any(self, sample: int, failures: dict[str, str]) -> _Picture:
+    def _read_any(self, sample: int, failures: dict[str, str], seed: int = 0) -> _Picture:
         for step in range(min(_MAX_STAND_INS, len(self.split)) if self.stand_in else 1):
             try:
-                return self._read((sample + step) % len(self.split))
+                return self._read((sample + step) % len(self.split), seed)
             except UnreadablePicture as error:
                 failures[error.path] = error.reason
         return _Picture(interleaved_row((0, 0), SKIPPED), b"")
 
-    def _read(self, sample: int) -> _Picture:
+    def _read(self, sample: int, seed: int) -> _Picture:
         if isinstance(self.split, ArraySplit):
             picture = Image.fromarray(self.split.pixels[sample])
         elif self.leave_jpegs and (jpeg := self._for_gpu(self.split, sample)):
@@ -109,7 +115,9 @@ class Reader:
         else:
             with open_sample(self.split, sample) as (header, _):
                 picture = decode(header, self._reduction(*header.size), self.options)
-        if self.view:
+        if self.transform:
+            picture = self.transform(picture.convert("RGB"), seed)
+        elif self.view:
             picture = centre_view(picture, self.view)
         shape = [picture.height, picture.width] + ([] if picture.mode == "L" else [3])
         return _Picture(interleaved_row(shape, sample), picture.tobytes())
@@ -123,4 +131,4 @@ class Reader:
 
     def _reduction(self, width: int, height: int) -> int:
         halvings = max(min(width, height) // self.detail, 1).bit_length() - 1
-        return 1 if self.view else 1 << halvings
+        return 1 if self.view or self.transform else 1 << halvings

@@ -1,0 +1,98 @@
+"""A folder of runs that differ in `data.fold`: their summary, and finding them again."""
+
+import csv
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+
+from zoo.cli.config import Config
+from zoo.cli.console import for_shell
+from zoo.cli.overrides import key_of
+from zoo.errors import UserError
+from zoo.training.metrics import METRICS, higher_is_better
+
+_JOB = "fold.json"
+_PREDICTIONS = "out_of_fold"
+
+
+def note_fold(folder: Path, config: Config, overrides: Iterable[str]) -> None:
+    """Record what a sweep's job shares with the other folds of its cross-validation."""
+    if config.get("data", {}).get("folds") and "_target_" not in config["data"]:
+        shared = sorted(item for item in overrides if key_of(item) != "data.fold")
+        job = {key: config["data"][key] or 0 for key in ("fold", "folds")} | {"shared": shared}
+        (folder / _JOB).write_text(json.dumps(job))
+
+
+def summarise_folds(parent: Path, folders: Sequence[Path], monitor: str) -> bool:
+    """Print and write each cross-validation's mean and spread. Tell whether there was one."""
+    jobs = {f: json.loads((f / _JOB).read_bytes()) for f in folders if (f / _JOB).exists()}
+    groups = defaultdict(list)
+    for folder, job in jobs.items():
+        if (folder / "metrics.json").exists():
+            groups[tuple(job["shared"])].append(folder)
+    if all(len(runs) < 2 for runs in groups.values()):
+        return False
+    common, means = set.intersection(*map(set, groups)), {}
+    for number, (shared, runs) in enumerate(groups.items()):
+        label = " ".join(item.lstrip("+") for item in shared if item not in common)
+        suffix, total = f"-{number}" * (len(groups) > 1), jobs[runs[0]]["folds"]
+        spreads = _spreads(runs)
+        summary = {"settings": label, "runs": [run.name for run in runs], **spreads}
+        (parent / f"folds{suffix}.json").write_text(json.dumps(summary, indent=2) + "\n")
+        metric, (mean, std) = METRICS[monitor.partition("/")[2]], spreads[monitor].values()
+        print(
+            f"Folds:       {label and f'{label}: '}{metric.show(mean)} ± {std:{metric.form}}, "
+            f"the mean and standard deviation of {len(runs)} of {total} folds"
+        )
+        table = parent / f"{_PREDICTIONS}{suffix}.csv"
+        _join({jobs[run]["fold"]: run / f"{_PREDICTIONS}.csv" for run in runs}, table)
+        print(f"Out of fold: {for_shell(table)}")
+        if len(runs) == max(map(len, groups.values())):  # Fewer folds may be the easy ones.
+            means[label] = mean
+    if len(means) > 1:
+        best = (max if higher_is_better(monitor) else min)(means, key=means.__getitem__)
+        print(f"Best:        {best}, by the mean of {monitor}")
+    return True
+
+
+def fold_runs(path: str | None) -> list[Path]:
+    """The runs in a folder that is no run itself."""
+    if path is None or any(Path(path).glob("checkpoints/*.ckpt")) or any(Path(path).glob("*.ckpt")):
+        return []
+    return sorted({file.parents[1] for file in Path(path).glob("*/checkpoints/*.ckpt")})
+
+
+def check_folds(path: str, configs: Sequence[Config]) -> None:
+    """Refuse runs that are not different folds of one division."""
+    keys = [config.get("data", {}) for config in configs]
+    divisions, folds = ({data.get(key) or 0 for data in keys} for key in ("folds", "fold"))
+    if len(divisions) > 1 or 0 in divisions or len(folds) < len(keys):
+        raise UserError(
+            f"The runs in {path} are not the folds of one cross-validation. Name one of them, "
+            "or move one run of each fold into a folder."
+        )
+
+
+def _spreads(runs: Sequence[Path]) -> dict[str, dict[str, float]]:
+    metrics = [json.loads((run / "metrics.json").read_bytes()) for run in runs]
+    values = {
+        key: [m[key] for m in metrics] for key in metrics[0] if all(key in m for m in metrics)
+    }
+    return {k: {"mean": fmean(v), "std": stdev(v) if v[1:] else 0.0} for k, v in values.items()}
+
+
+def _join(tables: dict[int, Path], file: Path) -> None:
+    """One table with a column for the fold. The cells are already safe for a spreadsheet."""
+    header: dict[str, None] = {}
+    for table in tables.values():
+        with table.open(encoding="utf-8", newline="") as stream:
+            first, *others = next(csv.reader(stream))
+        header |= dict.fromkeys([first, "fold", *others])
+    with file.open("w", encoding="utf-8", newline="") as joined:
+        writer = csv.DictWriter(joined, list(header))
+        writer.writeheader()
+        for fold, table in tables.items():
+            with table.open(encoding="utf-8", newline="") as stream:
+                writer.writerows(row | {"fold": fold} for row in csv.DictReader(stream))
