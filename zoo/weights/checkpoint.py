@@ -1,4 +1,4 @@
-"""Read and write the checkpoints that training saves. docs/runs.md gives the format."""
+"""Read and write the checkpoints that training saves. docs/checkpoints.md gives the format."""
 
 import os
 from collections.abc import Iterator
