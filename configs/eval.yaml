@@ -31,6 +31,7 @@ data:
   label_pattern: null
   labels: null
   file_column: null
+  text_column: null
   label_column: null
   split_column: null
   train_split: null

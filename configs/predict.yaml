@@ -29,6 +29,8 @@ precision: auto
 kernels: ${oc.env:ZOO_KERNELS,auto}
 data: # null takes the default of data/images.yaml
   batch_size: null
+  text_column: null
+  encoding: null
   workers: null
   decoder: null
   fit: null # these three override the weights' preprocessing

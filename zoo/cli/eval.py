@@ -29,14 +29,11 @@ from zoo.cli.tasks import TASKS, targets_of
 from zoo.cli.trained import load_trained, run_folder
 from zoo.data.images import ImageData, history
 from zoo.data.images.options import SOURCE_KEYS
-from zoo.data.text.corpus import read_corpus, recover_vocabulary
-from zoo.data.text.streams import EvaluationStream
 from zoo.errors import UserError
 from zoo.ops.runtime.backend import describe_kernels, kernels
 from zoo.reports.evaluation import summarise
-from zoo.tasks.evaluation import GPU_BATCH_SIZE, Evaluation, Loaded, evaluate, evaluate_pictures
+from zoo.tasks.evaluation import GPU_BATCH_SIZE, Evaluation, evaluate_pictures
 from zoo.tasks.images import ImageTask
-from zoo.tasks.language import LanguageTask
 from zoo.tasks.supervised import SupervisedTask
 from zoo.training.folder import checkpoint_file, create, new_folder, write_metrics
 from zoo.training.lightning.trainer import build_trainer
@@ -50,6 +47,7 @@ log = logging.getLogger(__name__)
 
 # A run's values of these are in its weights' preprocessing, which `preprocessing.*` may change.
 _VIEW_KEYS = ("image_size", "fit", "bit_depth", "alpha")
+_SOURCE_KEYS = (*SOURCE_KEYS, "text_column")
 
 
 @dataclass(frozen=True)
@@ -112,14 +110,14 @@ def _choose_data(config: Config, weights: Weights) -> Source:
     if "_target_" in trained_on and moved:
         trained_on = {}
     dropped = (
-        () if "_target_" in trained_on else (*_VIEW_KEYS, "transform", *SOURCE_KEYS * bool(moved))
+        () if "_target_" in trained_on else (*_VIEW_KEYS, "transform", *_SOURCE_KEYS * bool(moved))
     )
     kept = {key: value for key, value in trained_on.items() if key not in dropped}
     if kept.get("decoder") == "gpu":
         kept["decoder"] = "auto"  # This machine may have none.
     whole = False if config["whole"] is None and not moved else config["whole"]
     changed = config["classes"] or any(v is not None for v in config["preprocessing"].values())
-    same = all(_same(given, trained_on, key) for key in (*SOURCE_KEYS, *_VIEW_KEYS))
+    same = all(_same(given, trained_on, key) for key in (*_SOURCE_KEYS, *_VIEW_KEYS))
     return Source(kept | given, same and not (moved or whole or changed), whole)
 
 
@@ -198,29 +196,6 @@ def _users_data(keys: Config, config: Config, trainer: Trainer) -> Any:
             " Give data.root= for split=train."
         )
     return own_data(keys, trainer, "test" if config["split"] == "test" else "validate")[0]
-
-
-def score_text(
-    model: nn.Module,
-    weights: Weights,
-    source: Source,
-    config: Config,
-    dtype: torch.dtype,
-    trainer: Trainer,
-) -> Evaluation:
-    unit = weights.vocabulary["unit"] if weights.vocabulary else "words"
-    if source.keys.get("tokens") not in (None, unit):
-        raise UserError(f"These weights were trained on {unit}. Leave out data.tokens.")
-    root, encoding = source.keys.get("root"), source.keys.get("encoding")
-    known = recover_vocabulary(weights.vocabulary, root, weights.options["num_classes"])
-    corpus = read_corpus(
-        root, known.unit, vocabulary=known, encoding=encoding, whole=source.whole is not False
-    )
-    # A text is one stream, which ranks cannot share.
-    ids = corpus.split(config["split"])[: None if trainer.is_global_zero else 0]
-    task = LanguageTask(model, Recipe(dtype=dtype), known, batch_size=1)
-    data = Loaded(task, lambda _: EvaluationStream(ids, known, task.device))
-    return evaluate(task, data, config["split"], config["trainer"])
 
 
 def _report(result: Evaluation, weights: Weights, split: str, out: str | None) -> None:

@@ -25,6 +25,7 @@ from pathlib import Path
 from zoo.cli.config import Config
 from zoo.cli.trained import load_trained, run_folder
 from zoo.data.images.history import record_of
+from zoo.data.text.corpus import passages_of
 from zoo.errors import UserError, unknown_name
 from zoo.training.folder import create
 from zoo.weights.export import FORMATS, check_installed, export, write_timm_config
@@ -41,7 +42,8 @@ def run(config: Config) -> None:
     check_installed(format)
     model, weights = load_trained(config, as_is=True)
     weights.check_preprocessing()
-    if not weights.samples and (record := record_of(weights)):
+    remake = passages_of if weights.task == "language" else record_of
+    if not weights.samples and (record := remake(weights)):
         weights = replace(weights, samples=record.to_dict())
     file = _destination(config, weights, format)
     create(file.parent)

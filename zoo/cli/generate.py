@@ -36,7 +36,7 @@ def run(config: Config) -> None:
     dtype = pick_dtype(config["precision"], device)
     model, weights = load_trained(config)
     if not isinstance(model, QRNNLanguageModel):
-        raise UserError(f"{weights.model} is an image model. Use `zoo predict`.")
+        raise UserError(f"{weights.source} is no language model. Use `zoo predict`.")
     if weights.vocabulary and config["data"]["root"]:
         log.warning("data.root has no effect: the weights hold their own vocabulary.")
     size = model.encoder.num_embeddings

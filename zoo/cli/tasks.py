@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from zoo.data.images.options import ImageOptions
-from zoo.data.text.options import TextOptions
+from zoo.data.text.options import LabelledTextOptions, TextOptions
 from zoo.schema import any_of
 
 
@@ -49,7 +49,7 @@ _PICTURES: dict[str, Any] = {
     "evaluate": "zoo.cli.eval:score_pictures",
     "predict": "zoo.cli.predict:predict_pictures",
 }
-_FOR_PICTURES = ("optim.backbone_lr_scale", "freeze", "preprocessing.", "data._target_")
+_FOR_PICTURES = ("freeze", "preprocessing.", "data._target_")
 _FOR_CLASSES = ("data.balanced", "data.dataset", "data._target_")
 _OF_CLASSES = ("val/top1", "val/top5", "val/f1", "val/balanced_accuracy", "val/auc", "val/map")
 
@@ -73,9 +73,19 @@ TASKS = {
         data="text",
         options=TextOptions,
         monitors=("val/perplexity",),
-        build="zoo.cli.train_task:language_task",
-        evaluate="zoo.cli.eval:score_text",
-        unused=(*_FOR_PICTURES, "loss.", "classes"),
+        build="zoo.cli.text:language_task",
+        evaluate="zoo.cli.text:score_language",
+        unused=(*_FOR_PICTURES, "loss.", "classes", "optim.backbone_lr_scale"),
+    ),
+    "text_classification": Row(
+        data="labelled_text",
+        options=LabelledTextOptions,
+        monitors=_OF_CLASSES,
+        build="zoo.cli.text:classifier_task",
+        evaluate="zoo.cli.text:score_classifier",
+        predict="zoo.cli.text:predict_texts",
+        targets="zoo.tasks.targets.classes:Classes",
+        unused=(*_FOR_PICTURES, "loss.mixup", "loss.cutmix", "loss.aux_weight"),
     ),
 }
 #: The `data` section, with the keys of every task.

@@ -51,7 +51,9 @@ def with_recipe(request: Request, composed: DictConfig) -> Request:
         recipe = _suitable(raw, sections["data"]) if picks else None
         more.append(f"recipe={recipe}" if recipe else "~recipe")
     if "for_task" in choices and raw.get("task") in group_options("for_task"):
-        node = our_config(f"for_task/{raw['task']}")
+        name = f"{raw['task']}_from_weights"
+        name = name if raw.get("weights") and name in group_options("for_task") else raw["task"]
+        node = our_config(f"for_task/{name}")
         more.append(store("for_task", "_own", {k: v for k, v in node.items() if k not in own}))
     if own and "recipe" in choices:
         more = [item for item in more if key_of(item) != "recipe"]

@@ -14,15 +14,10 @@ from zoo.cli.tasks import TASKS
 from zoo.cli.train_config import settings_of
 from zoo.cli.train_plan import Plan
 from zoo.cli.train_sizing import keep_oblong_pictures, keep_small_pictures, size_run
-from zoo.data.digest import DigestedData
 from zoo.data.images import ImageData, history
-from zoo.data.text import TextData
-from zoo.data.text.corpus import recover_vocabulary
 from zoo.errors import UserError
-from zoo.models.qrnn import SHAPE_OPTIONS
 from zoo.tasks.evaluation import sample_names
 from zoo.tasks.images import ImageTask
-from zoo.tasks.language import LanguageTask
 from zoo.tasks.logits import ensure_logits
 from zoo.tasks.supervised import class_weights
 from zoo.tasks.targets.base import Targets
@@ -73,8 +68,6 @@ def build_task(plan: Plan, recipe: Recipe, trainer: Trainer) -> tuple[Task, Any,
         f"{sum(p.numel() for p in parameters if p.requires_grad):,}",
     )
     state = {} if "_target_" in config["data"] else data.state_dict()
-    if isinstance(data, DigestedData) and state and resumed and resumed.data_digest:
-        data.load_state_dict({"digest": resumed.data_digest})  # It says if the data differs.
     template = Checkpoint(
         name,
         options,
@@ -129,10 +122,7 @@ def image_task(
     outputs = (
         kind(classes, **resumed.targets or {}) if resumed else kind.from_training(classes, training)
     )
-    objective = _objective(config, data, outputs, training)
-    criterion = None
-    if "_target_" in config["loss"]:
-        criterion = _criterion(config["loss"], class_weights(objective, classes))
+    objective, criterion = objective_and_criterion(config, data, outputs, training)
     options = {**options, "num_classes": len(classes)}
     torch.manual_seed(recipe.seed)
     model, options = assemble(
@@ -182,6 +172,16 @@ def _own_data(
     return data, classes, (known or Preprocessing()).with_keys({"size": size})
 
 
+def objective_and_criterion(
+    config: Config, data: Any, outputs: Targets, training: np.ndarray
+) -> tuple[Objective, Any]:
+    """What the `loss.*` keys ask for. The criterion is None unless it is the user's."""
+    objective = _objective(config, data, outputs, training)
+    if "_target_" not in config["loss"]:
+        return objective, None
+    return objective, _criterion(config["loss"], class_weights(objective, outputs.names))
+
+
 def _objective(config: Config, data: Any, outputs: Targets, training: np.ndarray) -> Objective:
     objective = Objective(**settings_of(config, "loss"))
     if objective.class_weights != "balanced":
@@ -209,24 +209,3 @@ def _criterion(section: Config, weight: torch.Tensor | None) -> Any:
             "The loss has parameters, which would not be trained. Put them in the model."
         )
     return criterion
-
-
-def language_task(
-    plan: Plan, recipe: Recipe, weights: Weights | None, options: Config, trainer: Trainer
-) -> tuple[Task, TextData, Config]:
-    config, source = plan.config, plan.resumed or weights
-    known = None
-    if source:
-        size = source.options["num_classes"]
-        known = recover_vocabulary(source.vocabulary, config["data"]["root"], size)
-        shape = {key: source.options[key] for key in SHAPE_OPTIONS if key in source.options}
-        if changed := [f"model.{k}={v}" for k, v in shape.items() if options.get(k) != v]:
-            log.warning("The weights fix %s.", ", ".join(changed))
-        options = {**options, **shape}
-    data = TextData(**config["data"], vocabulary=known)
-    log.info("Data: %s", data.describe())
-    options = {**options, "num_classes": len(data.vocabulary)}
-    model, options = assemble(
-        config["model"]["name"], weights, frozen_bn=config["frozen_bn"], **options
-    )
-    return LanguageTask(model, recipe, data.vocabulary, data.batch_size), data, options

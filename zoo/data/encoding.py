@@ -3,14 +3,13 @@
 import codecs
 import io
 from pathlib import Path
+from typing import Any
 
 from zoo.errors import UserError
 
 # A few short labels don't tell one code page from another, so the rest are named and not guessed.
 _WIDE = [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
 _CANDIDATES = ("ascii", "utf-8", "utf-8-sig", *_WIDE, "cp1252")
-# Small, so that a stray byte further on does not make UTF-8 into something else.
-_SAMPLE_BYTES = 256
 
 
 def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
@@ -19,15 +18,11 @@ def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
 
     try:
         data = path.read_bytes()
-        encoding = (
-            encoding
-            or chardet.detect(
-                data,
-                max_bytes=len(data) + 1,
-                include_encodings=_CANDIDATES,
-                no_match_encoding="utf-8",
-            )["encoding"]
-        )
+        if not encoding:
+            options: Any = {"include_encodings": _CANDIDATES, "no_match_encoding": "utf-8"}
+            encoding = chardet.detect(data, max_bytes=len(data) + 1, **options)["encoding"]
+            if encoding and codecs.lookup(encoding).name == "cp1252" and _mostly_utf_8(data):
+                encoding = "utf-8"  # Its stray byte is then named, and the rest is not garbled.
         encoding = codecs.lookup(encoding or "utf-8").name
         return data.decode(encoding).removeprefix("\ufeff"), encoding
     except OSError as error:
@@ -40,20 +35,6 @@ def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
         ) from error
 
 
-def detect_encoding(path: Path) -> str:
-    """Python's name for the encoding, judged where the file first departs from ASCII."""
-    import chardet
-
-    with path.open("rb") as file:
-        first = file.read(_SAMPLE_BYTES)
-        file.seek(0)
-        blocks = iter(lambda: file.read(_SAMPLE_BYTES), b"")
-        sample = next((block for block in blocks if not block.isascii()), first)
-        sample += file.read(_SAMPLE_BYTES)
-    found = chardet.detect(sample, include_encodings=_CANDIDATES, no_match_encoding="utf-8")
-    return codecs.lookup(found["encoding"] or "utf-8").name
-
-
 def check_encoding(name: str | None) -> None:
     try:
         io.TextIOWrapper(io.BytesIO(), "utf-8" if name is None else name)
@@ -61,3 +42,9 @@ def check_encoding(name: str | None) -> None:
         raise UserError(
             f"data.encoding={name} is no encoding. Give one such as utf-8, cp1251 or shift_jis."
         ) from None
+
+
+def _mostly_utf_8(data: bytes) -> bool:
+    valid = data.decode("utf-8", "ignore")
+    size = len(valid.encode())
+    return size - len(valid) > len(data) - size

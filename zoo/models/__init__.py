@@ -15,6 +15,7 @@ from zoo.models.googlenet_v1 import GoogLeNetV1
 from zoo.models.googlenet_v2 import GoogLeNetV2
 from zoo.models.overfeat import OverFeat
 from zoo.models.qrnn import QRNNLanguageModel
+from zoo.models.qrnn_classifier import QRNNClassifier
 from zoo.models.resnet import resnet18, resnet34, resnet50, resnet101
 from zoo.models.shufflenet import ShuffleNet
 from zoo.models.shufflenet_v2 import ShuffleNetV2
@@ -50,13 +51,17 @@ def build_model(
     """An accelerated model with random weights."""
     if name not in _MODELS:
         raise unknown_name("model", name, _MODELS)
-    known = signature(_MODELS[name]).parameters
+    classifies_text = name == "qrnn" and options.pop("task", None) == "text_classification"
+    builder = QRNNClassifier if classifies_text else _MODELS[name]
+    known = signature(builder).parameters
     for option in options:
         if option not in known:
             raise unknown_name(f"{name} option", option, known)
     if num_classes < 1:
         raise UserError(f"num_classes must be at least 1, not {num_classes}.")
-    model = _MODELS[name](num_classes=num_classes, **options)
+    model = builder(num_classes=num_classes, **options)
     if frozen_bn and not any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
         raise UserError(f"{name} has no batch norm to freeze. Leave out frozen_bn.")
+    if classifies_text:
+        return model  # It takes strings, and has nothing to fuse.
     return accelerate(freeze_bn(model) if frozen_bn else model)

@@ -63,12 +63,13 @@ class QRNNLanguageModel(nn.Module):
         slowness_penalty: float = 1.0,
     ) -> None:
         super().__init__()
-        sizes = (num_classes, embedding_size, hidden_size, num_layers, window)
-        if not all(isinstance(size, int) and size > 0 for size in sizes):
-            raise UserError(
-                "num_classes, embedding_size, hidden_size, num_layers and window must be whole "
-                f"numbers above 0, got {sizes}."
-            )
+        check_sizes(
+            num_classes=num_classes,
+            embedding_size=embedding_size,
+            hidden_size=hidden_size,
+            num_layers=num_layers,
+            window=window,
+        )
         check_rates(
             word_dropout=word_dropout,
             input_dropout=input_dropout,
@@ -159,3 +160,9 @@ class QRNNLanguageModel(nn.Module):
         else:
             penalty = cells[0].new_zeros(())
         return project(x, self.decoder, weight=weight), penalty, cells + pasts
+
+
+def check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise UserError(f"A QRNN's sizes are whole numbers above 0, and {name} is {size}.")

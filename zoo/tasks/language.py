@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.models.qrnn import QRNNLanguageModel
+from zoo.ops.sequence.token_loss import NO_TARGET
 from zoo.tasks.generation import continue_text
 from zoo.training.recipe import Recipe
 from zoo.training.task import Task
@@ -56,7 +57,7 @@ class LanguageTask(Task):
         unknown = self._vocabulary.unknown
         return {
             "loss": losses.sum(dtype=torch.float64),
-            "count": losses.numel(),
+            "count": (targets != NO_TARGET).sum(),
             "unknown": 0 if unknown is None else (targets == unknown).sum(),
         }
 

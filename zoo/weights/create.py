@@ -75,10 +75,11 @@ def override(
 ) -> Weights:
     """The weights with what the user says of them. An image model's get a preprocessing."""
     names, keys = read_classes(classes), preprocessing or {}
-    if weights.model == "qrnn":
-        if names or any(value is not None for value in keys.values()):
-            raise UserError("qrnn reads text. Leave out classes= and preprocessing.*.")
-        return weights
+    reads_text = weights.model == "qrnn"
+    if reads_text and any(value is not None for value in keys.values()):
+        raise UserError("qrnn reads text. Leave out preprocessing.*.")
+    if names and weights.task == "language":
+        raise UserError("qrnn reads text, and its outputs are tokens. Leave out classes=.")
     count = weights.options.get("num_classes")
     binary = count == 1 and weights.task == "classification"
     if names and count and len(names) != count + binary:
@@ -86,6 +87,8 @@ def override(
         raise UserError(f"classes has {len(names)} names, and {weights.source} has {outputs}.")
     if names and names != weights.classes:
         weights = replace(weights, classes=names, synsets=None)
+    if reads_text:
+        return weights
     steps = (weights.preprocessing or Preprocessing()).with_keys(keys)
     unknown = "" if states_scale(keys) else weights.unknown_preprocessing
     return replace(weights, preprocessing=steps, unknown_preprocessing=unknown)

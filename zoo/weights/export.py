@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from zoo.errors import UserError
 from zoo.models.qrnn import QRNNLanguageModel
+from zoo.models.qrnn_classifier import QRNNClassifier
 from zoo.ops import kernels
 from zoo.weights import hub, portable, timm
 from zoo.weights.checkpoint import replacing
@@ -70,6 +71,8 @@ def export(model: nn.Module, weights: Weights, format: str, file: Path, steps: i
     The file appears only after its bytes have been loaded again and run. Returns the largest
     relative difference from the model's own outputs. `steps` is a language model's tokens a call.
     """
+    if isinstance(model, QRNNClassifier) and format != "safetensors":
+        raise UserError(f"A trace to {format} would fix the texts' length. Use format=safetensors.")
     check_installed(format)
     with kernels("reference"), torch.no_grad():
         interface = _interface(model.eval(), weights, steps)
@@ -132,6 +135,13 @@ def _interface(model: nn.Module, weights: Weights, steps: int) -> _Interface:
         return _Interface(
             _FlatState(model).eval(), {"tokens": 1, **axes}, outputs, tokens_and_state
         )
+
+    if isinstance(model, QRNNClassifier):
+
+        def texts(batch: int) -> tuple[Tensor, ...]:
+            return (torch.randint(len(model.encoder.weight), (batch, 8), generator=generator),)
+
+        return _Interface(model, {"tokens": 0}, ["logits"], texts)
 
     preprocessing = weights.preprocessing or Preprocessing()
     mean, std = torch.tensor([preprocessing.mean, preprocessing.std])[..., None, None]

@@ -45,23 +45,17 @@ def test_the_encoding_shows_late_in_a_file(tmp_path):
         assert "café" in read_corpus(tmp_path, "words").vocabulary
 
 
-def test_a_stray_byte_does_not_garble_utf_8(tmp_path, caplog):
-    lay_out(tmp_path, train_txt="très bon\n".encode() * 99 + b"\xe9 x", val_txt="a")
-    assert "très" in read_corpus(tmp_path, "words").vocabulary and "not UTF-8" in caplog.text
+@pytest.mark.parametrize("line", ["très bon", "we’re", "很好"])
+def test_a_stray_byte_is_named_and_does_not_garble_utf_8(tmp_path, line):
+    lay_out(tmp_path, train_txt=f"{line}\n".encode() * 99 + b"\xe9 x", val_txt="a")
+    with pytest.raises(UserError, match="line 100: this is not utf-8"):
+        read_corpus(tmp_path, "words")
 
 
 def test_the_unknown_share_is_reported(tmp_path, caplog):
     data = TextData(lay_out(tmp_path, train_txt="a b " * 9, val_txt="a x y"), "words", 2, 2)
     assert data.corpus.unknown_share("val") == 0.5
     assert "lacks 50.0% of val" in data.describe() and "50% of the val text is <unk>" in caplog.text
-
-
-def test_a_resume_on_other_text_is_noticed(tmp_path, caplog):
-    state = TextData(lay_out(tmp_path, a_txt="ab" * 50), None, 2, 2).state_dict()
-    TextData(tmp_path, None, 2, 2).load_state_dict(state)
-    assert not caplog.text
-    TextData(lay_out(tmp_path, b_txt="aa"), None, 2, 2).load_state_dict(state)
-    assert "The data differs" in caplog.text
 
 
 def test_a_binary_document_is_named(tmp_path):

@@ -48,17 +48,13 @@ def test_any_way_of_saving_gives_the_same_tokens(tmp_path, monkeypatch, form, un
     assert tokens(corpus, "train", "val", "test") == (words if unit == "words" else list(CLEAN))
 
 
-def test_one_broken_byte_does_not_garble_the_rest(tmp_path, caplog):
-    corpus = read_corpus(write(tmp_path, a=b"\xff" + CLEAN.encode()) / "a", "chars")
-    assert "".join(tokens(corpus, "train", "val", "test")) == "\ufffd" + CLEAN
-    assert "not UTF-8" in caplog.text
-
-
 def test_a_named_encoding(tmp_path):
     file = write(tmp_path, a=("привет мир\n" * 30).encode("koi8-r")) / "a"
     assert tokens(read_corpus(file, "words", encoding="koi8-r"), "train")[0] == "привет"
     for encoding in ("utf-8", "no-such"):
-        with pytest.raises(UserError, match=f"data.encoding={encoding}"):
+        with pytest.raises(
+            UserError, match=rf"not {encoding}\. .*data\.encoding|={encoding} is no"
+        ):
             read_corpus(file, "words", encoding=encoding)
 
 
@@ -121,7 +117,7 @@ def test_memory_is_a_small_multiple_of_the_token_array(tmp_path, monkeypatch):
     [
         ({"a.txt": ""}, "is empty"),
         ({"a.txt": "too short for a batch"}, "lower data.batch_size"),
-        ({"a.txt": b"PK\3\4\0\0\xff" * 99}, "not a text file"),
+        ({"a.txt": b"PK\3\4\0\0\xff" * 99}, r"a\.txt.* not"),
         ({"a.pdf": "a", "b.pdf": "b"}, "no .txt or .md files"),
         ({"valid.txt": "a"}, "no train split"),
         ({"train.txt": CLEAN * 3, "valid.txt": ""}, "val split .* is empty"),

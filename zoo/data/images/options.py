@@ -84,14 +84,8 @@ class ImageOptions(Checked):
         check_folds(self.folds, self.fold)
         if self.label_column == []:
             raise UserError("data.label_column is an empty list. Name a column, or leave it out.")
-        for key, what in (("label_pattern", "label"), ("group_pattern", "group")):
-            pattern = getattr(self, key)
-            try:
-                groups = pattern is None or re.compile(pattern).groups
-            except re.error as error:
-                raise UserError(f"data.{key} is no regular expression: {error}.") from None
-            if not groups and (what, pattern.lower()) != ("group", "none"):
-                raise UserError(f"data.{key} needs brackets around the {what}, as in ^(.+)_.")
+        check_pattern("label", self.label_pattern)
+        check_pattern("group", self.group_pattern)
 
     @property
     def label_columns(self) -> list[str | int]:
@@ -115,3 +109,15 @@ def check_folds(folds: int | None, fold: int | None) -> None:
         raise UserError("data.fold needs data.folds, the number of folds.")
     if folds and (fold or 0) >= folds:
         raise UserError(f"With data.folds={folds}, data.fold is from 0 to {folds - 1}.")
+
+
+def check_pattern(what: str, pattern: str | None) -> None:
+    """`what` is "label" or "group"."""
+    if pattern is None or (what, pattern.lower()) == ("group", "none"):
+        return
+    try:
+        groups = re.compile(pattern).groups
+    except re.error as error:
+        raise UserError(f"data.{what}_pattern is no regular expression: {error}.") from None
+    if not groups:
+        raise UserError(f"data.{what}_pattern needs brackets around the {what}, as in ^(.+)_.")

@@ -110,19 +110,23 @@ def _json_rows(text: str, path: Path) -> tuple[list[str], list[Row]]:
 def _find_separator(text: str, names: Names | None, path: Path) -> tuple[str, int]:
     """The one that gives a column of `names`, and most rows one width. Also that column."""
     for limit in (_PREVIEW_ROWS, None) if names else (_PREVIEW_ROWS,):
-        scores = {}
+        scores: dict[tuple[str, int], tuple[int, float, int]] = {}
         for separator in _SEPARATORS if names else _SEPARATORS[:-1]:
-            columns, widths = defaultdict(set), Counter({1: 0})
+            columns, widths, rows = defaultdict(set), Counter({1: 0}), 0
             for _, row in islice(_rows(text, separator, path, strict=False), limit):
                 widths[len(row)] += len(row) > 1
+                rows += 1
                 for i, cell in enumerate(row):
                     columns[i].add(cell)
             for i, cells in columns.items():
                 found = {cell: score for cell in cells if (score := names(cell))} if names else {}
                 # What seems a name's folder may be the cells before it.
                 clean = sum(not re.search("[;|\t]", name) for name in found)
-                if found or not names:
+                if found:
                     scores[separator, i] = (sum(found.values()), max(widths.values()), clean)
+            if not names and rows:
+                # The wrong one cuts a quoted text into more rows. Tabs are seldom part of a text.
+                scores[separator, 0] = (0, max(widths.values()) / rows, separator == "\t")
         if scores:
             return max(scores, key=scores.__getitem__)
     return ",", 0

@@ -1,18 +1,23 @@
 """A corpus as one array of token ids for each split."""
 
 import logging
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from zoo.data.digest import digest_of
 from zoo.data.encoding import check_encoding
+from zoo.data.identity import SampleRecord, fingerprints
 from zoo.data.split_names import SPLITS
-from zoo.data.text.files import BLOCK, TextReader, find_splits
+from zoo.data.text.files import BLOCK, TextReader, cut_between_words, find_splits
+from zoo.data.text.passages import sample_passages, trained_tokens
 from zoo.errors import UserError
+from zoo.weights.record import Weights
 from zoo.weights.vocabulary import UNKNOWN, USUAL_SIZES, Lexicon, Vocabulary
 
 log = logging.getLogger(__name__)
@@ -21,6 +26,8 @@ HELD_OUT_SHARE = 0.05
 HELD_OUT_LIMIT = 1_000_000
 # Penn Treebank's is 5%.
 _LARGE_UNKNOWN_SHARE = 0.1
+# Characters at a time, for the tokenizer's threads to share.
+_PIECE = 1000
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,41 @@ class Corpus:
         """The share of a split that is the unknown token. A large one flatters the perplexity."""
         ids, unknown = self.split(name), self.vocabulary.unknown
         return sum(int((ids[block] == unknown).sum()) for block in _blocks(ids)) / len(ids)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the training and validation tokens."""
+        return digest_of(self.split(name) for name in ("train", "val"))
+
+    def record(self, earlier: SampleRecord | None = None) -> SampleRecord:
+        """The passages that training on this meets, and the fingerprints of the other splits."""
+        known = earlier.train if earlier else None
+        passages = sample_passages(self.split("train"), self.vocabulary.unit, known)
+        return SampleRecord(passages, self.fingerprint("val"), self.fingerprint("test"))
+
+    def fingerprint(self, name: str) -> np.ndarray:
+        """That of a whole split, if there is one."""
+        splits = [self.splits[name]] if name in self.splits else []
+        return fingerprints(ids.astype("<u4").tobytes() for ids in splits)
+
+    def trained(self, name: str, passages: np.ndarray) -> np.ndarray | None:
+        """The tokens that a held-out score leaves out, given the sample of trained `passages`."""
+        ids = self.split(name)
+        if name == "train" or not len(passages):
+            return None
+        if (trained := trained_tokens(ids, self.vocabulary.unit, passages)) is None:
+            return None
+        if trained.all():
+            raise UserError(
+                f"All the {name} text of {self.name} is also training text, so no score would be "
+                "held out. Give other text, or remove the copies."
+            )
+        log.warning(
+            "%s of the %s %s tokens of %s are in or beside passages that were trained on, and are "
+            "left out of the score.",
+            *(f"{trained.sum():,}", f"{len(ids):,}", name, self.name),
+        )
+        return trained
 
     def stand_ins(self) -> np.ndarray | None:
         """For each id, the one that training may put in its place, if `<unk>` needs teaching.
@@ -85,7 +127,7 @@ def read_corpus(
     limit = max_vocabulary or USUAL_SIZES[unit]
     if unit == "subwords":
         vocabulary = vocabulary or Vocabulary.learn(
-            unit, _pieces(_split(splits, "train", name)), limit, lowercase
+            unit, cut_between_words(_split(splits, "train", name), _PIECE), limit, lowercase
         )
         splits = {key: _encode(vocabulary, text) for key, text in splits.items()}
     else:
@@ -105,6 +147,53 @@ def read_corpus(
             )
             break
     return corpus
+
+
+def passages_of(weights: Weights, *copies: str | None) -> SampleRecord:
+    """What a language model was trained on, or nothing where that can't be known.
+
+    Format 1 has no record. It is made again from the run's corpus, or from one of its `copies`.
+    """
+    if weights.samples:
+        return SampleRecord.from_dict(weights.samples)
+    if not (weights.vocabulary and (keys := weights.config.get("data"))):
+        return SampleRecord()
+    known = Vocabulary.from_dict(weights.vocabulary)
+    for root in dict.fromkeys((keys.get("root"), *copies)):
+        with suppress(UserError):
+            corpus = read_corpus(root, known.unit, vocabulary=known, encoding=keys.get("encoding"))
+            if weights.data_digest in (None, corpus.digest):
+                return corpus.record()
+    if keys.get("root") in copies:
+        raise UserError(
+            f"The text of {keys.get('root')} differs from that of this run, whose format does not "
+            "record its passages, so what it held out can't be told. Give other text as data.root."
+        )
+    log.warning("This run's text is gone, and its format does not record what it trained on.")
+    return SampleRecord()
+
+
+def read_held_out(
+    root: str | Path | None,
+    split: str,
+    vocabulary: Vocabulary,
+    record: SampleRecord,
+    encoding: str | None,
+    whole: bool | None,
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The ids of a split, and which of them are not to be scored, given what was trained on.
+
+    If `whole` is None, a lone file is scored whole unless it ends in the run's held-out text.
+    """
+    read = partial(read_corpus, root, vocabulary.unit, vocabulary=vocabulary, encoding=encoding)
+    corpus = read(whole=bool(whole))
+    if (
+        whole is None
+        and split != "train"
+        and not record.holds(split, corpus.fingerprint(split)).any()
+    ):
+        corpus = read(whole=True)
+    return corpus.split(split), corpus.trained(split, record.train)
 
 
 def recover_vocabulary(
@@ -185,13 +274,9 @@ def _count(ids: np.ndarray, size: int) -> np.ndarray:
     return counts
 
 
-def _pieces(text: str) -> Iterator[str]:
-    """Short enough for the tokenizer's threads to share, and cut where a word ends."""
-    return (piece[0] for piece in re.finditer(r"(?s).{1,1000}\S{0,1000}", text))
-
-
 def _encode(vocabulary: Vocabulary, text: str) -> np.ndarray:
-    return np.concatenate([vocabulary.encode([]), *vocabulary.encode_texts(_pieces(text))])
+    pieces = vocabulary.encode_texts(cut_between_words(text, _PIECE))
+    return np.concatenate([vocabulary.encode([]), *pieces])
 
 
 def _look_up(table: np.ndarray, ids: np.ndarray) -> np.ndarray:

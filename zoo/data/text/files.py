@@ -2,13 +2,14 @@
 
 import logging
 import os
+import re
 import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from zoo.data.encoding import detect_encoding
+from zoo.data.encoding import read_text
 from zoo.data.listing import walk_files
 from zoo.data.split_names import SPLITS, SplitName, are_paired, parse_split, split_named
 from zoo.errors import UserError
@@ -27,17 +28,8 @@ def find_splits(root: Path) -> dict[str, list[Path]]:
         return {"train": [root]}
     if not root.is_dir():
         raise UserError(f"data.root={root} does not exist. Give a text file or a folder.")
-    files = [Path(entry.path) for entry in walk_files(str(root))]
-    texts = list(filter(_is_text, files))
-    if not texts:
-        mend = f" Name one, such as {min(files).name}, as data.root." if files else ""
-        raise UserError(f"{root} has no .txt or .md files.{mend}")
-    if others := sorted(set(files).difference(texts)):
-        logger.warning(
-            "Left out %d files that are not plain text by their names, such as %s. To read one, "
-            "end its name in .txt.",
-            *(len(others), ", ".join(str(path.relative_to(root)) for path in others[:3])),
-        )
+    if not (texts := find_documents(root)):
+        raise UserError(f"{root} has no .txt or .md files. Name one file as data.root.")
     notes = [path for path in texts if path.parent == root and path.stem.lower() in _NOTES]
     # A stable shuffle, so that the end that is held out is no one author or year.
     documents = sorted(
@@ -57,6 +49,27 @@ def find_splits(root: Path) -> dict[str, list[Path]]:
     return splits
 
 
+def find_documents(folder: Path) -> list[Path]:
+    """The text files at any depth. A warning counts and names the others."""
+    files = sorted(Path(entry.path) for entry in walk_files(str(folder)))
+    texts = list(filter(_is_text, files))
+    if others := sorted(set(files).difference(texts)):
+        logger.warning(
+            "Left out %d files of %s that are not plain text by their names, such as %s. To read "
+            "one, end its name in .txt.",
+            *(len(others), folder, ", ".join(path.name for path in others[:3])),
+        )
+    return texts
+
+
+def read_document(path: Path, encoding: str | None) -> tuple[str, str]:
+    """A file's text, composed and with "\\n" line ends, and its encoding."""
+    text, encoding = read_text(path, encoding)
+    if "\0" in text:
+        raise UserError(f"{path} is not a text file: it holds zero bytes.")
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n")), encoding
+
+
 class TextReader:
     """Reads files in `encoding`, or each in its own. `encodings` counts the files by encoding."""
 
@@ -70,34 +83,15 @@ class TextReader:
         for path in paths:
             if not block.endswith("\n"):
                 yield (block := "\n")
-            for block in self._read(path):
+            text, encoding = read_document(path, self._encoding)
+            self.encodings[encoding] += 1
+            for block in cut_between_words(text, BLOCK):
                 yield block
 
-    def _read(self, path: Path) -> Iterator[str]:
-        """Composed, with "\\n" line ends and no BOM."""
-        broken = 0
-        try:
-            encoding = self._encoding or detect_encoding(path)
-            self.encodings[encoding] += 1
-            errors = "strict" if self._encoding else "replace"
-            with path.open(encoding=encoding, errors=errors) as file:
-                text = file.read(BLOCK).removeprefix("\ufeff")
-                while text:
-                    if "\0" in text:
-                        raise UserError(f"{path} is not a text file: it holds zero bytes.")
-                    following = file.read(BLOCK)
-                    cut = max(text.rfind(" "), text.rfind("\n")) + 1 if following else 0
-                    cut = cut or len(text)
-                    broken += 0 if self._encoding else text.count("\ufffd", 0, cut)
-                    yield unicodedata.normalize("NFC", text[:cut])
-                    text = text[cut:] + following
-        except UnicodeError as error:
-            raise UserError(f"Cannot read {path} with data.encoding={encoding}: {error}.") from None
-        except OSError as error:
-            raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-        if broken:
-            message = "%s has %d characters that are not %s, read as \ufffd. See data.encoding."
-            logger.warning(message, path, broken, encoding.upper())
+
+def cut_between_words(text: str, size: int) -> Iterator[str]:
+    """Pieces of at least that `size`. Only a word of more than that is ever cut."""
+    return (piece[0] for piece in re.finditer(rf"(?s).{{1,{size}}}\S{{0,{size}}}", text))
 
 
 def _split_entries(root: Path, names: list[str]) -> dict[str, str]:

@@ -1,10 +1,13 @@
 """The data module of the language task."""
 
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
+from lightning import LightningDataModule
 
-from zoo.data.digest import DigestedData, digest_of
+from zoo.data.identity import SampleRecord
 from zoo.data.text.corpus import read_corpus
 from zoo.data.text.options import TextOptions
 from zoo.data.text.streams import EvaluationStream, TrainingStreams
@@ -12,10 +15,11 @@ from zoo.errors import UserError
 from zoo.weights.vocabulary import Vocabulary
 
 
-class TextData(DigestedData):
+class TextData(LightningDataModule):
     """A corpus for truncated backpropagation. `configs/data/text.yaml` describes the arguments.
 
-    `vocabulary` is a checkpoint's, where training goes on from its weights.
+    `vocabulary` and `record` are a checkpoint's, where training goes on from its weights. A run
+    that began in format 1 (`version_1`) has no record, and validates on all that it did before.
     """
 
     def __init__(
@@ -28,6 +32,8 @@ class TextData(DigestedData):
         encoding: str | None = None,
         vocabulary: Vocabulary | None = None,
         lowercase: bool | None = None,
+        record: SampleRecord | None = None,
+        version_1: bool = False,
     ) -> None:
         super().__init__()
         TextOptions(root, tokens, batch_size, steps, max_vocabulary, encoding, lowercase)  # type: ignore[arg-type]
@@ -46,7 +52,9 @@ class TextData(DigestedData):
         self.batch_size = batch_size
         self.steps = steps
         self._streams = self._cut_streams(torch.device("cpu"), 0, 1)
-        self.corpus.split("val")
+        self._record = SampleRecord() if version_1 else self.corpus.record(record)
+        self._left_out: dict[str, np.ndarray | None] = {}
+        self._evaluation_stream("val")
 
     def describe(self) -> str:
         """How the corpus was read, for the start of a run."""
@@ -60,9 +68,16 @@ class TextData(DigestedData):
             f"which lacks {self.corpus.unknown_share('val'):.1%} of val\n  {self.corpus.account}"
         )
 
-    def digest(self) -> str:
-        """Of the training and validation tokens."""
-        return digest_of(self.corpus.splits[name] for name in ("train", "val"))
+    def state_dict(self) -> dict[str, Any]:
+        samples = self._record.to_dict() if self._record else None
+        return {"digest": self.corpus.digest, "samples": samples}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("digest") not in (None, self.corpus.digest):
+            raise UserError(
+                f"The text of {self.corpus.name} differs from this run's, so its splits would move."
+                " Restore it, or start a new run with weights=."
+            )
 
     def start_at(self, epoch: int, batch: int) -> None:
         """Make the next pass over the training loader begin at this batch of this epoch."""
@@ -101,4 +116,7 @@ class TextData(DigestedData):
         # Sharing the stream out would cut the state's context, and so change the perplexity.
         device, rank, _ = self._placement()
         ids = self.corpus.split(split)
-        return EvaluationStream(ids if rank == 0 else ids[:0], self.vocabulary, device)
+        if split not in self._left_out:
+            self._left_out[split] = self.corpus.trained(split, self._record.train)
+        mine = ids if rank == 0 else ids[:0]
+        return EvaluationStream(mine, self.vocabulary, device, self._left_out[split])

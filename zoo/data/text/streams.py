@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from zoo.data.randomness import derive, uniform
+from zoo.ops.sequence.token_loss import NO_TARGET
 from zoo.weights.vocabulary import Vocabulary
 
 Batch = tuple[Tensor, Tensor]
@@ -66,11 +67,15 @@ class TrainingStreams:
 
 @dataclass
 class EvaluationStream:
-    """A split as one unbroken column, in which every token is a target exactly once."""
+    """A split as one unbroken column, in which every token is a target exactly once.
+
+    Those that are `left_out` are read, but have no target.
+    """
 
     ids: np.ndarray
     vocabulary: Vocabulary
     device: torch.device
+    left_out: np.ndarray | None = None
 
     def __len__(self) -> int:
         return -(-len(self.ids) // self._steps)
@@ -79,8 +84,11 @@ class EvaluationStream:
         previous = self.vocabulary.start
         for start in range(0, len(self.ids), self._steps):
             targets = self.ids[start : start + self._steps]
-            block = _upload(np.append(previous, targets)[:, None], self.device)
-            yield block[:-1], block[1:]
+            pair = np.stack([np.append(previous, targets[:-1]), targets]).astype(np.int64)
+            if self.left_out is not None:
+                pair[1, self.left_out[start : start + self._steps]] = NO_TARGET
+            inputs, scored = _upload(pair[..., None], self.device)
+            yield inputs, scored
             previous = targets[-1]
 
     @property
