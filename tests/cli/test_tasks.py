@@ -127,7 +127,7 @@ def test_tags_are_learned_and_reported(runs, data):
 def test_numbers_of_any_scale_keep_their_units(runs, data):
     run = runs / "regression"
     own, again = metrics(run), evaluate(run)
-    assert own["val/r2"] > 0.8 and own["val/mae"] < own["val/baseline_mae"] / 2
+    assert own["val/r2"] > 0.8 and own["val/rmse"] < own["val/baseline_rmse"] / 2
     assert own == pytest.approx({key: again[key] for key in own})
     assert "val/scatter" in events(run).Tags()["images"] and Image.open("result/scatter.png")
     pictures = read("result/per_picture.csv")

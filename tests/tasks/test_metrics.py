@@ -74,7 +74,7 @@ def numbers_case(seed):
         "mae": [sk.mean_absolute_error(*pair) for pair in pairs],
         "rmse": [sk.root_mean_squared_error(*pair) for pair in pairs],
         "r2": [sk.r2_score(t, p) if len(t) > 1 else 0 for t, p in pairs],
-        "baseline_mae": [sk.mean_absolute_error(t, 0 * t + np.median(t)) for t, _ in pairs],
+        "baseline_rmse": [sk.root_mean_squared_error(t, 0 * t + t.mean()) for t, _ in pairs],
     }
     targets = Numbers(names, mean.tolist(), std.tolist())
     return targets, outputs, true, {name: np.mean(values) for name, values in expected.items()}
@@ -167,4 +167,4 @@ def test_a_model_that_finds_no_defect_is_told_so():
     assert format_baseline(scored(Classes("ab"), outputs, true, Ranks())) == (
         "top-1 95.00% by always answering the commonest class. The model does no better."
     )
-    assert format_baseline({"val/mae": 1, "val/baseline_mae": 2}).endswith("the median")
+    assert format_baseline({"val/rmse": 1, "val/baseline_rmse": 2}).endswith("the mean")

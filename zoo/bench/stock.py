@@ -37,7 +37,10 @@ def evaluate(model: str, folder: Path, batch_size: int, size: int, device: torch
     network, layout = build_peer(model, CLASSES).eval(), torch.channels_last
     start = time.perf_counter()
     network.to(device, memory_format=layout)  # type: ignore[call-overload]
-    view = [transforms.Resize(size * _USUAL.resize // _USUAL.size), transforms.CenterCrop(size)]
+    view = [
+        transforms.Resize(size * _USUAL.resize // min(_USUAL.shape)),
+        transforms.CenterCrop(size),
+    ]
     count, correct = 0, torch.zeros((), device=device)
     for images, labels in _loader(folder, view, batch_size, device, training=False):
         with autocast(device, pick_dtype("auto", device)):

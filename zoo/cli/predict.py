@@ -66,7 +66,7 @@ def run(config: Config) -> None:
         raise UserError("embeddings=true needs out=, the folder to write them to.")
     device = pick_device(config["trainer"]["accelerator"])
     dtype = pick_dtype(config["precision"], device)
-    first, *others = map(str, fold_runs(config["ckpt"]) or [config["ckpt"] or ""])
+    first, *others = list(map(str, fold_runs(config["ckpt"]))) or [config["ckpt"]]
     if others and config["embeddings"]:
         raise UserError(f"Folds have no embeddings in common. Name one, such as ckpt={first}.")
     model, weights = load_trained(config | {"ckpt": first})

@@ -31,8 +31,8 @@ METRICS = {
 #: `baseline_NAME` is the metric of the best answer that ignores the input.
 _BASELINES = {
     "top1": "always answering the commonest class",
-    "map": "giving every picture the same scores",
-    "mae": "always answering the median",
+    "map": "giving every sample the same scores",
+    "rmse": "always answering the mean",
 }
 _BESIDE_TOP1 = ("map", "auc", "f1", "balanced_accuracy")
 

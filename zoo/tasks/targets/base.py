@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from zoo.data.cells import MakeTargets
+from zoo.data.cells import Cells, Labels
 from zoo.errors import UserError
 from zoo.reports.tables import Cell
 from zoo.training.settings import Objective
@@ -37,7 +37,7 @@ class Targets(nn.Module):
     """
 
     #: Makes the targets of the labels as they were written.
-    read: ClassVar[MakeTargets]
+    read: ClassVar["staticmethod[[Cells, Sequence[str]], Labels]"]
     #: The function that turns outputs into probabilities, where there is one.
     link: ClassVar[str | None] = None
     #: The name of the figure of the worst samples, and its title.

@@ -77,7 +77,7 @@ class Numbers(Targets):
                 if len(true):
                     yield [name, len(true), *map(_cell, _scores(true, predicted).values())]
 
-        return {"per_target": (("target", "count", "mae", "rmse", "r2", "baseline_mae"), cells())}
+        return {"per_target": (("target", "count", "mae", "rmse", "r2", "baseline_rmse"), cells())}
 
     def per_sample(self, rows: Rows) -> Table:
         header = [prefix + name for name in self.names for prefix in ("true_", "predicted_")]
@@ -115,7 +115,7 @@ def _scores(true: Tensor, predicted: Tensor) -> dict[str, float]:
         "mae": float((predicted - true).abs().mean()),
         "rmse": squared**0.5,
         "r2": 1 - squared / float(true.var(correction=0)) if varies else float(squared == 0),
-        "baseline_mae": float((true - true.median()).abs().mean()),
+        "baseline_rmse": float(true.std(correction=0)),
     }
 
 

@@ -26,7 +26,7 @@ from zoo.tasks.targets.base import (
 )
 from zoo.training.settings import Objective
 
-_CAPTION_LENGTH = 30
+_CAPTION_LENGTH = 25
 
 
 class Tags(Targets):
