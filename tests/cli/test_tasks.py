@@ -31,7 +31,7 @@ from zoo.weights.checkpoint import read_checkpoint
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 
-PAGE = (Path(__file__).parents[2] / "docs" / "tasks.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
 CPU = ["trainer.accelerator=cpu", "data.workers=0"]
 TINY = ["model=tests.training.parts.net", "data.image_size=16", "data.batch_size=8", *CPU]
 TINY += ["trainer.enable_progress_bar=false", "data.val_fraction=0.3", "optim.lr=0.03"]
@@ -277,16 +277,19 @@ def test_mistakes(data, capsys, keys, message):
 
 
 def test_the_examples_run(monkeypatch):
-    blocks = re.findall(r"```(\w+)\n(.*?)```", PAGE, re.DOTALL)
+    pages = "".join((DOCS / name).read_text("utf-8") for name in ("tasks.md", "evaluation.md"))
+    blocks = re.findall(r"```(\w+)\n(.*?)```", pages, re.DOTALL)
     Path("mine.py").write_text("".join(text for kind, text in blocks if kind == "python"))
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.delitem(sys.modules, "mine", raising=False)
-    for name in ("posters", "cells", "strips", "photos", "scans", "test"):
+    for name in ("posters", "cells", "strips", "photos", "scans", "test", "new-photos"):
         write_pictures(Path(name), 20)
+    write_pictures(Path("other"), 4, (30, 30))
+    assert train(*TINY, "data.root=photos", "trainer.max_steps=1", "out=runs/first") == 0
     for line in (line for kind, text in blocks if kind == "sh" for line in text.splitlines()):
         # A tiny network stands in, which needs no download.
         line = re.sub(r"model=\w+( weights=pretrained)?", TINY[0], line)
-        _, command, *args = shlex.split(line)
+        _, command, *args = shlex.split(line, comments=True)
         short = ["trainer.max_steps=1", "data.batch_size=2"]
         size = ["data.image_size=32"] * ("image_size" not in line)
         args = [*args, *CPU, "trust=true"]

@@ -81,13 +81,13 @@ class Ending(nn.Module):
 )
 def test_a_models_own_probabilities_are_kept(function, in_training, link, training):
     model, images = Ending(function, in_training).train(training), torch.randn(5, 3, 4, 4)
-    ensure_logits(model, (4, 4), link)
+    ensure_logits(model, (4, 4), [link], in_training=True)
     assert model.training == training and model.norm.num_batches_tracked == 0
     scores = nn.Softmax(1) if link == "softmax" else nn.Sigmoid()
     torch.testing.assert_close(scores(model(images)), scores(model.logits(images)))
 
 
-@pytest.mark.parametrize(("function", "link"), [(nn.Softmax(1), "sigmoid"), (nn.Sigmoid(), None)])
-def test_an_ending_that_does_not_suit_the_task_is_refused(function, link):
+@pytest.mark.parametrize(("function", "kind"), [(nn.Softmax(1), Tags), (nn.Sigmoid(), Numbers)])
+def test_an_ending_that_does_not_suit_the_task_is_refused(function, kind):
     with pytest.raises(UserError, match=f"ends in a {type(function).__name__.lower()}"):
-        ensure_logits(Ending(function), (4, 4), link)
+        ensure_logits(Ending(function), (4, 4), kind.endings)

@@ -7,8 +7,7 @@
 Keys: split (val, test or train), out, precision, kernels, classes, preprocessing.*, trust,
 data.labels, data.batch_size, data.workers, data.decoder, trainer.devices, and options of the
 model such as model.width=0.5.
-Writes metrics.json, and for pictures per_class.csv, per_picture.csv, confusion.png and
-mistakes.png.
+Writes metrics.json, the scores of each class, tag or target and of each sample, and figures.
 """
 
 import json

@@ -3,6 +3,7 @@
   zoo train model=googlenet                       the built-in sample, no download
   zoo train model=shufflenet data.root=photos/    class folders
   zoo train model=resnet50 weights=pretrained frozen_bn=true data.root=photos/
+  zoo train model=resnet18 task=multilabel data.root=posters/ data.label_column=genres
   zoo train model=qrnn data.root=corpus.txt
   zoo train resume=runs/first
   zoo train --multirun model=resnet18 optim.lr=0.001,0.003
@@ -11,7 +12,7 @@
 
 Common keys: out, seed, precision, kernels, cuda_graph, compile, freeze, monitor, early_stopping,
 logger, callbacks.NAME._target_, data.batch_size, data.image_size, optim.lr, loss.class_weights,
-trainer.max_epochs, trainer.max_steps, trainer.devices.
+task, data.folds, trainer.max_epochs, trainer.max_steps, trainer.devices.
 With --cfg, print every key with its value and exit. --hydra-help lists Hydra's flags.
 """
 

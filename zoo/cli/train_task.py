@@ -132,7 +132,8 @@ def image_task(
     if config["freeze"]:
         freeze(model, config["freeze"])
     if maker(name) == "user":
-        ensure_logits(model, preprocessing.shape, kind.link)
+        # A loss of the user's own gets what their model gives.
+        ensure_logits(model, preprocessing.shape, kind.endings, in_training=criterion is None)
     task = ImageTask(model, recipe, outputs, preprocessing, objective, criterion)
     if ours and not resumed and (weights is None or weights.classes != classes):
         for head in networks.heads(model):

@@ -51,8 +51,8 @@ def load_trained(config: Config, as_is: bool = False) -> tuple[nn.Module, Weight
     if weights.preprocessing:
         check_fit(model, weights.preprocessing.shape, options["num_classes"])
         if maker(weights.model) == "user" and not as_is:
-            link = TASKS[weights.task].code("targets").link
-            ensure_logits(model, weights.preprocessing.shape, link)
+            endings = TASKS[weights.task].code("targets").endings
+            ensure_logits(model, weights.preprocessing.shape, endings)
     return model, replace(weights, options=options)
 
 

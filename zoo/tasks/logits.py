@@ -1,6 +1,7 @@
 """Get logits from a user's model that ends in a softmax or a sigmoid."""
 
 import logging
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,20 +14,23 @@ from zoo.weights.networks import heads
 log = logging.getLogger(__name__)
 
 
-def ensure_logits(model: nn.Module, shape: tuple[int, int], link: str | None) -> None:
-    """Undo a last `link`, which the loss and the scores would apply again, and refuse another.
+def ensure_logits(
+    model: nn.Module, shape: tuple[int, int], undone: Collection[str], in_training: bool = False
+) -> None:
+    """Undo an ending that the scores would apply again. One that is not `undone` is refused.
 
-    Training and eval mode are probed apart, since many models apply it only in the second.
+    Training mode is probed apart, since many models give probabilities only in eval mode.
     """
-    endings = {training: _ending(model, shape, training) for training in (True, False)}
-    for ending in filter(None, set(endings.values())):
-        if ending != link:
-            raise UserError(
-                f"The model ends in a {ending}, which does not suit this task. "
-                "Remove it, and return the last layer's outputs."
-            )
-        log.info("The model ends in a %s, so its outputs are taken as probabilities.", ending)
-        model.register_forward_hook(_Inverse(endings))
+    endings = {mode: _ending(model, shape, mode) for mode in {False, in_training}}
+    if not (found := set(filter(None, endings.values()))):
+        return
+    for ending in found.difference(undone):
+        raise UserError(
+            f"The model ends in a {ending}, which does not suit this task. "
+            "Remove it, and return the last layer's outputs."
+        )
+    log.info("The model ends in a %s, so its outputs are taken as probabilities.", min(found))
+    model.register_forward_hook(_Inverse(endings))
 
 
 class _Inverse:
@@ -34,7 +38,7 @@ class _Inverse:
         self._endings = endings
 
     def __call__(self, model: nn.Module, inputs: Any, output: Any) -> Any:
-        ending = self._endings[model.training]
+        ending = self._endings.get(model.training)
         if ending is None or output is None:
             return output
         if not isinstance(output, Tensor):

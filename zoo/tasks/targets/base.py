@@ -38,8 +38,8 @@ class Targets(nn.Module):
 
     #: Makes the targets of the labels as they were written.
     read: ClassVar["staticmethod[[Cells, Sequence[str]], Labels]"]
-    #: The function that turns outputs into probabilities, where there is one.
-    link: ClassVar[str | None] = None
+    #: What a model may end in, if it gives probabilities in place of logits.
+    endings: ClassVar[tuple[str, ...]] = ()
     #: The name of the figure of the worst samples, and its title.
     worst: ClassVar[tuple[str, str]] = "worst", "The pictures of the highest loss"
     #: How many cells of a prediction the terminal shows.

@@ -36,7 +36,7 @@ class Classes(Targets):
     """Targets are class indices. Of two classes, the second is the positive one."""
 
     read = staticmethod(class_targets)
-    link = "softmax"
+    endings = "softmax", "sigmoid"
     worst = "mistakes", "The mistakes of the highest loss"
     shown = 2
 

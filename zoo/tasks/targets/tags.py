@@ -33,7 +33,7 @@ class Tags(Targets):
     """A sample's target has 1 or 0 for each tag, or NaN where that is not known."""
 
     read = staticmethod(tag_targets)
-    link = "sigmoid"
+    endings = ("sigmoid",)
     shown = 1
 
     def __init__(self, names: Sequence[str], thresholds: list[float] | None = None) -> None:
