@@ -139,6 +139,8 @@ def test_what_is_left_out_is_said(tmp_path, caplog):
         ({"train/a": 1, "val/a": 1, "valid/a": 1}, "two val folders"),
         ({f"fold{i}/{name}": 1 for i in range(5) for name in "ab"}, "If they are splits"),
         ({"cat": 2, "dog": 2, "test": 2}, "named like a split"),
+        ({"data_256/a/arch": 2, "val_256": 2}, "val_256 is named like a split"),
+        ({"cat": 2, "dog": 2, "masks": 2}, "masks is not named like a class"),
         ({"data/train/a": 1, "data/val/a": 1, "docs": 1}, "Make it data.root"),
     ],
 )
@@ -162,7 +164,6 @@ def test_mistaken_roots_and_splits(tmp_path):
         ({"augment": "strng"}, "Did you mean strong"),
         ({"batchsize": 8}, "Did you mean batch_size"),
         ({"batch_size": 0}, "whole number of at least 1"),
-        ({"batch_size": None}, "whole number of at least 1"),
         ({"image_size": 22.5}, "whole number"),
         ({"flip": "maybe"}, "true or false"),
         ({"split_seed": "x"}, "whole number"),

@@ -91,6 +91,14 @@ def check_undivided(root: Folder, tables: list[Path]) -> None:
             f"{root.path / odd[0]} is named like a split, and lies among class folders."
             f" Move it away. {OR_CLASSES}"
         )
+    for name in names:
+        # A test tube is a class, and val_256 is not.
+        words = (parsed := parse_split(name)) and parsed.qualifiers
+        if words and all(map(str.isdecimal, words)) and sum(map(bool, map(parse_split, names))) == 1:
+            raise UserError(
+                f"{root.path / name} is named like a split. Name the splits with data.train_split"
+                f" and data.val_split. {OR_CLASSES}"
+            )
     if len(names) <= len(SPLITS) or all(_FOLD_WORDS.intersection(words_of(n)) for n in names):
         for name in names:
             if not root.folders[name].loose and (twin := _twin(root, name, names)):
