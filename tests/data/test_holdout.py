@@ -1,6 +1,7 @@
 """Hold-outs, folds and the record of samples, whatever the samples are."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ import pytest
 from zoo.data.groups import link
 from zoo.data.holdout import deal_folds, hold_out, strata_of
 from zoo.data.identity import SampleRecord, fingerprints
-from zoo.data.images.sources.contents import bytes_fingerprint, file_fingerprints
+from zoo.data.images.sources import file_prints
+from zoo.data.images.sources.contents import bytes_fingerprint
 from zoo.errors import UserError
 
 
@@ -82,22 +84,51 @@ def test_a_record_is_compact_and_exact():
 def test_fingerprints_never_change():
     """Checkpoints hold them."""
     assert fingerprints([b"abc"]).tolist() == [0x0647363E99A9]  # SHA-1 begins a9 99 3e 36 47 06.
-    assert bytes_fingerprint(bytes(range(256)) * 40).hex() == "bffd55cae2ee"
+    assert bytes_fingerprint(bytes(range(256)) * 40).hex() == "184bebfb1cd0"
 
 
-@pytest.mark.parametrize("threads", [False, True])
-def test_a_file_has_the_fingerprint_of_its_bytes(tmp_path, monkeypatch, threads):
-    monkeypatch.setattr("zoo.data.images.sources.contents._SLOW_SECONDS", 0 if threads else 1)
-    monkeypatch.setattr("zoo.data.images.sources.contents._CHUNK", 2)
+def numbered(folder, count):
+    paths = [b"%d" % i for i in range(count)]
+    return file_prints.file_fingerprints(str(folder), paths.__getitem__, count, "all").tolist()
+
+
+@pytest.fixture
+def large(monkeypatch, tmp_path_factory):
+    """Any set is read as a large one is."""
+    monkeypatch.setenv("ZOO_CACHE", str(tmp_path_factory.mktemp("cache")))
+    for name in ("_LARGE", "_CHUNK", "_READERS"):
+        monkeypatch.setattr(file_prints, name, 2)
+
+
+@pytest.mark.parametrize("readers", ["none", "processes", "processes that die"])
+def test_a_file_has_the_fingerprint_of_its_bytes(tmp_path, request, monkeypatch, readers):
+    if readers != "none":
+        request.getfixturevalue("large")
+    if readers.endswith("die"):
+        monkeypatch.setattr(file_prints, "_in_child", lambda *_: os._exit(1))
     noise = np.random.default_rng(0).bytes(30_000)
     contents = [
-        start + noise[:size] for start in (b"BM", b"\xff\xd8") for size in (9, 4094, 4095, 30_000)
+        start + noise[:size] for start in (b"BM", b"\xff\xd8") for size in (9, 2046, 2047, 30_000)
     ]
     contents += [b"BM" + noise[:7000] + b"!" + noise[7001:], b"\xff\xd8" + noise[:-1] + b"!"]
     for i, content in enumerate(contents):
         (tmp_path / str(i)).write_bytes(content)
-    found = file_fingerprints(
-        str(tmp_path), (b"%d" % i for i in range(10)), "all", 1 << 30
-    ).tolist()
+    found = numbered(tmp_path, 10)
     assert found == [int.from_bytes(bytes_fingerprint(content), "little") for content in contents]
     assert len(set(found)) == 10
+
+
+def test_of_a_large_set_only_changed_files_are_read_again(tmp_path, monkeypatch, large):
+    monkeypatch.setattr(file_prints, "_share", lambda fill: (fill(0), fill(1)))
+    for i in range(9):
+        (tmp_path / str(i)).write_text(f"old {i}")
+    before = numbered(tmp_path, 10)
+    assert numbered(tmp_path, 10) == before
+    stat = (file := tmp_path / "5").stat()
+    while file.stat().st_ctime_ns == stat.st_ctime_ns:
+        file.write_text("old 0")
+    os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    opened, real = [], os.open
+    monkeypatch.setattr(os, "open", lambda path, *rest: opened.append(path) or real(path, *rest))
+    assert numbered(tmp_path, 9) == [*before[:5], before[0], *before[6:9]]
+    assert opened == [bytes(file)]

@@ -94,7 +94,11 @@ def check_undivided(root: Folder, tables: list[Path]) -> None:
     for name in names:
         # A test tube is a class, and val_256 is not.
         words = (parsed := parse_split(name)) and parsed.qualifiers
-        if words and all(map(str.isdecimal, words)) and sum(map(bool, map(parse_split, names))) == 1:
+        if (
+            words
+            and all(map(str.isdecimal, words))
+            and sum(map(bool, map(parse_split, names))) == 1
+        ):
             raise UserError(
                 f"{root.path / name} is named like a split. Name the splits with data.train_split"
                 f" and data.val_split. {OR_CLASSES}"

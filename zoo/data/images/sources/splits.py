@@ -14,10 +14,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from zoo.data.identity import FINGERPRINT_BYTES, fingerprints
-from zoo.data.images.sources.contents import bytes_fingerprint, file_fingerprints
+from zoo.data.images.sources.contents import MAX_FILE_BYTES, bytes_fingerprint
+from zoo.data.images.sources.file_prints import file_fingerprints
 from zoo.errors import UserError
 
-MAX_FILE_BYTES = 1 << 30
 #: A picture in a shard: where its bytes lie, the CRC of its name, how many blocks of headers lead
 #: it, and its fingerprint.
 MEMBER = np.dtype(
@@ -78,15 +78,18 @@ class FileSplit:
         return np.fromiter(map(zlib.crc32, self._names()), np.int64, len(self))
 
     def fingerprints(self, split: str) -> np.ndarray:
-        return file_fingerprints(self.folder, self._names(), split, MAX_FILE_BYTES)
+        return file_fingerprints(self.folder, self._some_names, len(self), split)
 
     def subset(self, samples: np.ndarray) -> Self:
         return replace(self, labels=self.labels[samples], spans=self.spans[samples])
 
     def _names(self) -> Iterator[bytes]:
         for at in range(0, len(self), _BLOCK):
-            starts, ends = self.spans[at : at + _BLOCK].T.tolist()
-            yield from map(self.text.__getitem__, map(slice, starts, ends))
+            yield from self._some_names(slice(at, at + _BLOCK))
+
+    def _some_names(self, rows: slice) -> Iterator[bytes]:
+        starts, ends = self.spans[rows].T.tolist()
+        return map(self.text.__getitem__, map(slice, starts, ends))
 
 
 class Shard(NamedTuple):

@@ -17,7 +17,7 @@ import numpy as np
 
 from zoo.data.cells import Cells, cell_of
 from zoo.data.groups import keys_in_paths
-from zoo.data.images.sources.contents import member_fingerprint
+from zoo.data.images.sources.contents import MAX_FILE_BYTES, member_fingerprint
 from zoo.data.images.sources.files import (
     COMPANION_SUFFIXES,
     PICTURE_START_BYTES,
@@ -26,7 +26,7 @@ from zoo.data.images.sources.files import (
     may_be_picture,
 )
 from zoo.data.images.sources.shard_index import ShardIndex
-from zoo.data.images.sources.splits import MAX_FILE_BYTES, MEMBER
+from zoo.data.images.sources.splits import MEMBER
 from zoo.data.labels import LABEL_HEADINGS, heading_key
 from zoo.data.listing import is_clutter
 from zoo.errors import UserError
