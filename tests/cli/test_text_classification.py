@@ -154,5 +154,7 @@ def test_folds_cover_each_text_once_and_predict_together(run):
     (listing,) = Path("cv").glob("out*fold*.csv")
     names = [row["text"] for row in rows_of(listing)]
     assert sorted(names) == sorted(f"a.csv, line {line}" for line in range(2, 202))
+    for row in rows_of(listing):
+        assert row["label"] == reviews(200)[int(row["text"].rpartition(" ")[2]) - 2][1]
     assert main(["predict", "ckpt=cv", f"input={run[0] / 'a.csv'}", "out=p"]) == 0
     assert len(rows_of("p/predictions.csv")) == 200

@@ -143,7 +143,9 @@ def assemble(
     if weights is not None and not _load(model, weights, options, classes):
         classes, refusal = classes or weights.classes, weights.preprocessing_refusal
     if name == "qrnn":
-        equip_for_text(model, list(classes) if classes else None, weights and weights.vocabulary)
+        equip_for_text(
+            model, list(classes) if classes else None, weights.vocabulary if weights else None
+        )
     else:
         steps = weights.preprocessing if weights else networks.default_preprocessing(name, options)
         equip(model, list(classes) if classes else None, steps or Preprocessing(), refusal)

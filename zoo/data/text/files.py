@@ -30,15 +30,16 @@ def find_splits(root: Path) -> dict[str, list[Path]]:
         raise UserError(f"data.root={root} does not exist. Give a text file or a folder.")
     if not (texts := find_documents(root)):
         raise UserError(f"{root} has no .txt or .md files. Name one file as data.root.")
-    notes = [path for path in texts if path.parent == root and path.stem.lower() in _NOTES]
+    within = {path: path.parts[len(root.parts) :] for path in texts}
+    notes = [path for path in texts if len(within[path]) == 1 and path.stem.lower() in _NOTES]
     # A stable shuffle, so that the end that is held out is no one author or year.
     documents = sorted(
         set(texts).difference(notes) or notes,
-        key=lambda path: (zlib.crc32(os.fsencode(path.relative_to(root))), path),
+        key=lambda path: (zlib.crc32(os.fsencode(os.sep.join(within[path]))), path),
     )
     entries: dict[str, list[Path]] = {}
     for path in documents:
-        entries.setdefault(path.relative_to(root).parts[0], []).append(path)
+        entries.setdefault(within[path][0], []).append(path)
     names = _split_entries(root, sorted(entries))
     splits = {split: entries.pop(name) for split, name in names.items()}
     left = {path for paths in entries.values() for path in paths}
@@ -51,9 +52,11 @@ def find_splits(root: Path) -> dict[str, list[Path]]:
 
 def find_documents(folder: Path) -> list[Path]:
     """The text files at any depth. A warning counts and names the others."""
-    files = sorted(Path(entry.path) for entry in walk_files(str(folder)))
-    texts = list(filter(_is_text, files))
-    if others := sorted(set(files).difference(texts)):
+    texts: list[Path] = []
+    others: list[Path] = []
+    for path in map(Path, sorted(entry.path for entry in walk_files(str(folder)))):
+        (texts if _is_text(path) else others).append(path)
+    if others:
         logger.warning(
             "Left out %d files of %s that are not plain text by their names, such as %s. To read "
             "one, end its name in .txt.",

@@ -62,10 +62,11 @@ class TextData(LightningDataModule):
         counts = ", ".join(
             f"{len(splits[k]):,} {k}" for k in ("train", "val", "test") if k in splits
         )
+        share = self.corpus.unknown_share("val")
+        lacks = f", which lacks {share:.1%} of val" if share else ""
         return (
             f"{self.corpus.name}: {counts} {self.vocabulary.unit}; "
-            f"a vocabulary of {len(self.vocabulary):,}, "
-            f"which lacks {self.corpus.unknown_share('val'):.1%} of val\n  {self.corpus.account}"
+            f"a vocabulary of {len(self.vocabulary):,}{lacks}\n  {self.corpus.account}"
         )
 
     def state_dict(self) -> dict[str, Any]:

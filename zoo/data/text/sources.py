@@ -64,7 +64,7 @@ def find_pools(root: Path, options: LabelledTextOptions) -> dict[str, Opener]:
     if "train" in named.values() or (entries and all(named.values())):
         if others := [path.name for path in entries if not named[path]]:
             log.warning("Left out of %s, as no split: %s.", root, ", ".join(others))
-        pools = {}
+        pools: dict[str, Opener] = {}
         for split in SPLITS:
             paths = [path for path in entries if named[path] == split]
             if paths[1:]:

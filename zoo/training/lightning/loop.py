@@ -143,7 +143,8 @@ class _EpochLoop(_TrainingEpochLoop):
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         """Validate only between updates, and always after the last one."""
         due = super()._should_check_val_fx(data_fetcher)
-        if self.trainer._val_check_time_interval is not None:  # Each rank has its own clock.
+        if self.trainer._val_check_time_interval is not None:  # type: ignore[attr-defined]
+            # Each rank has its own clock.
             due = bool(self._task.ranks.largest(int(due))[0])
         self._validation_due |= due
         if self._task.accumulating:
