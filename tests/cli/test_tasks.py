@@ -223,9 +223,10 @@ def test_wide_pictures_are_seen_whole():
 
 
 def test_folds_are_summarised_and_averaged(data, capsys):
-    args = [*TINY[:-2], data, "trainer.max_epochs=1", "data.folds=3", "data.fold=0,1,2"]
-    assert train("-m", *args, "out=cv") == 0
-    folds = sorted(Path("cv").glob("*-data.fold=*"))
+    args = [*TINY[:-2], data, "trainer.max_epochs=1", "data.folds=3", "out=cv"]
+    assert train("-m", *args, "data.fold=0,1") == 0 and "2 of 3 folds" in capsys.readouterr().out
+    assert train("-m", *args, "data.fold=choice(2)") == 0
+    folds = sorted(Path("cv").glob("*-data.fold=*"), key=lambda fold: fold.name[-1])
     scores = [metrics(fold)["val/top1"] for fold in folds]
     shown = capsys.readouterr().out
     assert f"top-1 {fmean(scores):.2%} ± {stdev(scores):.2%}" in shown and "Best:" not in shown

@@ -165,6 +165,6 @@ def test_curves_and_the_best_threshold(seed, average):
 def test_a_model_that_finds_no_defect_is_told_so():
     true, outputs = np.arange(20) // 19, np.tile(np.float32([1, 0]), (20, 1))
     assert format_baseline(scored(Classes("ab"), outputs, true, Ranks())) == (
-        "top-1 95.00% by always answering the commonest class. The model does no better."
+        "top-1 95.00% by always answering the commonest class. The model's top-1 is no better."
     )
     assert format_baseline({"val/rmse": 1, "val/baseline_rmse": 2}).endswith("the mean")

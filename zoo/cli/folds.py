@@ -18,24 +18,28 @@ _PREDICTIONS = "out_of_fold"
 
 
 def note_fold(folder: Path, config: Config, overrides: Iterable[str]) -> None:
-    """Record what a sweep's job shares with the other folds of its cross-validation."""
+    """Record what a finished job shares with the other folds of its cross-validation."""
     if config.get("data", {}).get("folds") and "_target_" not in config["data"]:
         shared = sorted(item for item in overrides if key_of(item) != "data.fold")
         job = {key: config["data"][key] or 0 for key in ("fold", "folds")} | {"shared": shared}
         (folder / _JOB).write_text(json.dumps(job))
 
 
-def summarise_folds(parent: Path, folders: Sequence[Path], monitor: str) -> bool:
-    """Print and write each cross-validation's mean and spread. Tell whether there was one."""
-    jobs = {f: json.loads((f / _JOB).read_bytes()) for f in folders if (f / _JOB).exists()}
-    groups = defaultdict(list)
+def summarise_folds(parent: Path, monitor: str) -> bool:
+    """Print and write each cross-validation's mean and spread. Tell whether there was one.
+
+    Folds that an earlier sweep left in `parent` count too.
+    """
+    jobs = {file.parent: json.loads(file.read_bytes()) for file in sorted(parent.rglob(_JOB))}
+    groups: dict[tuple, dict[int, Path]] = defaultdict(dict)
     for folder, job in jobs.items():
         if (folder / "metrics.json").exists():
-            groups[tuple(job["shared"])].append(folder)
+            groups[tuple(job["shared"])][job["fold"]] = folder
     if all(len(runs) < 2 for runs in groups.values()):
         return False
     common, means = set.intersection(*map(set, groups)), {}
-    for number, (shared, runs) in enumerate(groups.items()):
+    for number, (shared, folds) in enumerate(groups.items()):
+        runs = list(folds.values())
         label = " ".join(item.lstrip("+") for item in shared if item not in common)
         suffix, total = f"-{number}" * (len(groups) > 1), jobs[runs[0]]["folds"]
         spreads = _spreads(runs)
@@ -47,7 +51,7 @@ def summarise_folds(parent: Path, folders: Sequence[Path], monitor: str) -> bool
             f"the mean and standard deviation of {len(runs)} of {total} folds"
         )
         table = parent / f"{_PREDICTIONS}{suffix}.csv"
-        _join({jobs[run]["fold"]: run / f"{_PREDICTIONS}.csv" for run in runs}, table)
+        _join({fold: run / f"{_PREDICTIONS}.csv" for fold, run in folds.items()}, table)
         print(f"Out of fold: {for_shell(table)}")
         if len(runs) == max(map(len, groups.values())):  # Fewer folds may be the easy ones.
             means[label] = mean

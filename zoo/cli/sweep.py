@@ -52,8 +52,8 @@ class _Job:
         try:
             config = self.configure(request)
             _check_ranks(config, launched_ranks())
-            note_fold(folder, config, request.overrides)
             ended = self.run(request, config | ({"out": str(folder)} if "out" in config else {}))
+            note_fold(folder, config, request.overrides)
             result, score = ended or ("done", None)
         except Exception as error:
             cause = explain(error) or repr(error)
@@ -117,10 +117,7 @@ def _summarise(parent: Path, files: list[Path], monitor: str) -> None:
     for file, result in zip(files, results, strict=True):
         print(f"  {file.parent.name}: {result}")
     folders = [file.parent for file in files]
-    if (
-        not summarise_folds(parent, folders, monitor)
-        and len(scores := _scores(folders, monitor)) > 1
-    ):
+    if not summarise_folds(parent, monitor) and len(scores := _scores(folders, monitor)) > 1:
         best = (max if higher_is_better(monitor) else min)(scores, key=scores.__getitem__)
         print(f"Best:        {for_shell(best)}, by {monitor}")
     print(f"Compare:     tensorboard --logdir {for_shell(parent)}")

@@ -36,7 +36,7 @@ def class_targets(cells: Cells, known: Sequence[str] = ()) -> Labels:
     labels = {text: text for text in cells.texts}
     if not cells.in_paths:
         labels = _read_cells(cells, learned)
-    names = _name_classes(set(labels.values()) - {""}, cells.origin, learned)
+    names = name_classes(set(labels.values()) - {""}, cells.origin, learned)
     of_text = [names.get(labels[text], "") for text in cells.texts]
     classes = [name for name in dict.fromkeys(of_text) if name]
     if cells.order != "given":
@@ -175,7 +175,7 @@ def _lists(labels: dict[str, str], distinct: Collection[str]) -> list[str]:
     return plain or (joined if 5 * len(joined) >= len(distinct) else [])
 
 
-def _name_classes(labels: Collection[str], where: str, learned: Collection[str]) -> dict[str, str]:
+def name_classes(labels: Collection[str], where: str, learned: Collection[str]) -> dict[str, str]:
     """The class of each of the distinct `labels`. Spellings of one label share the shortest.
 
     But 1.1 and 1.10 are two codes, and what the `learned` classes tell apart stays apart.

@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 
 from zoo.data.cells import Cells, Labels
-from zoo.data.classes import match_classes
+from zoo.data.classes import match_classes, name_classes
 from zoo.data.labels import canonical, is_fraction, read_flag, read_labels
 from zoo.errors import UserError
 
@@ -28,11 +28,12 @@ def tag_targets(cells: Cells, known: Sequence[str] = ()) -> Labels:
             _refuse_one_each(cells, values)
         return for_outputs(cells, names, values, known, np.nan)
     lists = _read_lists(cells, labels, known)
-    names = sorted({tag for tags in lists for tag in tags or ()})
+    spellings = name_classes({tag for tags in lists for tag in tags or ()}, cells.origin, known)
+    names = sorted(set(spellings.values()))
     index = {name: i for i, name in enumerate(names)}
     rows = np.zeros((len(lists), len(names)), np.float32)
     for row, tags in zip(rows, lists, strict=True):
-        row[[index[tag] for tag in tags or ()]] = 1
+        row[[index[spellings[tag]] for tag in tags or ()]] = 1
     missing = np.array([tags is None for tags in lists])[cells.codes[:, 0]]
     values = rows[cells.codes[:, 0]]
     if not known:
@@ -116,7 +117,7 @@ def _literal(cells: Cells, text: str) -> list[str]:
 
 
 def _tidy(tags: Sequence[object]) -> list[str]:
-    return [tag for tag in (canonical(str(tag).strip()) for tag in tags) if tag]
+    return [tag for tag in (str(tag).strip() for tag in tags) if tag]
 
 
 def _refuse_one_each(cells: Cells, values: np.ndarray, samples: np.ndarray | None = None) -> None:

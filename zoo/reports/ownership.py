@@ -32,6 +32,8 @@ def claim(file: Path) -> Iterator[None]:
         yield
         mark.write_bytes(_digest(file))
     finally:
+        with suppress(OSError):  # Windows keeps an open file, and releasing removes it there.
+            lock.unlink()
         held.release()
 
 

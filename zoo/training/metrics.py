@@ -64,6 +64,7 @@ def format_baseline(metrics: Mapping[str, float]) -> str | None:
     for name, answer in _BASELINES.items():
         if (baseline := values.get(f"baseline_{name}")) is not None:
             gain = (values[name] - baseline) * (1 if METRICS[name].rising else -1)
-            verdict = "" if gain > 1e-9 * abs(baseline) else ". The model does no better."
+            better = gain > 1e-9 * abs(baseline)
+            verdict = "" if better else f". The model's {METRICS[name].label} is no better."
             return f"{METRICS[name].show(baseline)} by {answer}{verdict}"
     return None
