@@ -98,6 +98,12 @@ def label_columns(
         rivals = holding + [headed] * (len(headed) == len(names) > 1) or rivals
     if rivals[1:]:
         raise _which_labels(table, rivals)
+    if len(choices) == 1 and _GROUP_HEADING.fullmatch(table.key(choices[0])) and not known:
+        name = table.name(choices[0])
+        raise UserError(
+            f"Is the column {name} of {table.path} the labels? Set data.label_column={name}, or"
+            f" else data.group_column={name}."
+        )
     return rivals[0] if rivals else []
 
 

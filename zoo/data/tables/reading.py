@@ -166,13 +166,15 @@ def _find_header(
             return rows[i], i + 1
     later = rows[first : first + _PREVIEW_ROWS]
     below = {pair for row in later for pair in enumerate(row) if pair[1]}
-    for i in sorted(above, key=lambda i: (not heads_files(rows[i]), -i)):
+    # Below the header may be a row of units, in which cells repeat.
+    ranks = {i: (heads_files(rows[i]), len(set(rows[i])) == len(rows[i]), i) for i in above}
+    for i in sorted(above, key=ranks.__getitem__, reverse=True):
         # A row that is like those below is a sample's, though its file may be missing.
         name = _cell(rows[i], column)
         alike = not below.isdisjoint(enumerate(rows[i])) and rows[i] not in later
         if heads_files(rows[i]) or not (alike or is_number(name) or re.search(r"\.\w{3,4}$", name)):
             return rows[i], i + 1
-        first = i
+        first = min(first, i)
     return [], first
 
 

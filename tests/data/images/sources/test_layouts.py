@@ -306,8 +306,11 @@ def test_a_table_beside_class_folders_that_says_more_is_not_ignored(
     rows = "".join(f"{path},{cell(path)}\n" for path in by_class("."))
     lay_out(tmp_path, *by_class("."), info_csv=f"file,{heading}\n{rows}")
     if problem:
-        with pytest.raises(UserError, match=rf"has {problem}.*data\.labels="):
+        with pytest.raises(UserError, match=rf"has {problem}.*data\.labels=") as refusal:
             ImageData(root=tmp_path)
+        keys = re.findall(r"data\.(\w+)=(\S+)", str(refusal.value).partition("To use it")[2])
+        expected = [*"0123"] if heading == "label" else ["bus", "van"]
+        assert ImageData(root=tmp_path, **dict(keys)).classes == expected
     assert ImageData(root=tmp_path, layout="classes" if problem else "auto").classes == [
         "bus",
         "van",

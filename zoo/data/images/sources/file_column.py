@@ -11,10 +11,6 @@ from zoo.data.tables.table import Table
 from zoo.errors import UserError
 
 
-class NoFileColumn(UserError):
-    """The table is not about these pictures."""
-
-
 def find_file_column(table: Table, pictures: PictureIndex, taken: Collection[int]) -> int:
     """The one column that could name the pictures, or the one whose cells or heading settle it."""
     free = [i for i in range(len(table.columns)) if i not in taken]
@@ -23,7 +19,7 @@ def find_file_column(table: Table, pictures: PictureIndex, taken: Collection[int
     if not (rivals := [i for i in free if known[i]]):
         example = next((name for name in pictures.paths if not name.isascii()), None)
         hint = f" It was read as {table.encoding}: see data.encoding." if example else ""
-        raise NoFileColumn(
+        raise UserError(
             f"No column of {table.path} names a picture in the folder, such as"
             f" {example or pictures.paths[0]}. It needs a column of file names and one of"
             f" labels.{hint}"

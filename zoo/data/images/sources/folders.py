@@ -24,7 +24,8 @@ from zoo.data.images.sources.table_files import (
     sibling,
     split_lists,
 )
-from zoo.data.images.sources.tables import beyond_folders, read_label_table
+from zoo.data.images.sources.tables import read_label_table
+from zoo.data.images.sources.unused_tables import check_unused
 from zoo.data.split_names import SPLITS, split_in
 from zoo.errors import UserError, unknown_name
 
@@ -203,30 +204,11 @@ def _check_classes(layout: Layout, name: str, request: Request) -> None:
         layouts.check_undivided(root, tables)
         tables += split_lists(root)
     elif name == "train":
-        # Which of the folder's classes a table calls what matters only where it has to be read.
         tables += [path for path in find_tables(root) if split_in(path.stem) in (None, name)]
-        tables = (
-            [] if {"val", "test"} & layout.tables.keys() and "val" in layout.folders else tables
-        )
     layouts.check_letters(folder)
-    pictures = PictureIndex({"all": folder}) if tables else None
-    for table in dict.fromkeys(tables):
-        if pictures and (more := beyond_folders(table, pictures, request)):
-            if more == "splits" and {"train", "val"} <= layout.folders.keys():
-                continue
-            keys = f"data.labels={table}"
-            if split_in(table.stem) and name == "all":
-                lists = {s: sibling(table, s) for s in SPLITS} | {split_in(table.stem): table}
-                keys = " ".join(
-                    f"data.{split}_split={path.relative_to(root.path).as_posix()}"
-                    for split, path in lists.items()
-                    if path
-                )
-            mend = "set data.layout=classes" if name == "all" else "move the table away"
-            raise UserError(
-                f"{table} has {more} for the pictures in {folder.path}. To go by the"
-                f" folders alone, {mend}. To use it, set {keys}"
-            )
+    if tables:
+        holds_out = name == "all" or (name == "train" and "val" not in layout.folders)
+        check_unused(tables, folder, root, request.options, holds_out)
 
 
 def _name_numbers(layout: Layout, name: str, part: Part, request: Request) -> Part:
