@@ -64,6 +64,7 @@ def test_scores_and_pictures():
     task._finish_evaluation("val")
     expected = {"top1": 1 / 3, "top5": 2 / 3, "f1": 0.5 / 3, "balanced_accuracy": 1 / 3}
     assert {name: task.metrics[f"val/{name}"] for name in expected} == pytest.approx(expected)
+    task.start_evaluation()  # A signal may end the run here, and the figures are drawn then.
     shares = task.pictures()["val/confusion"].axes[0].images[0].get_array()
     assert shares.tolist() == [[1, 0, 0]] * 3
     gallery = task.pictures()["val/predictions"]

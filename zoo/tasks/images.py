@@ -47,6 +47,7 @@ class ImageTask(SupervisedTask):
             if alpha
         ]
         self._gallery = Gallery()
+        self._worst: list[Tensor] = []
         self._first_batch: list[Tensor] = []
 
     def begin(self) -> None:
@@ -71,9 +72,10 @@ class ImageTask(SupervisedTask):
         self._gallery.add(self.targets.badness(rows), *batch, outputs)
 
     def summarise(self, sums: Mapping[str, Tensor]) -> dict[str, float]:
-        shares, self._gallery = self.ranks.gather(self._gallery.worst()), Gallery()
-        for share in filter(None, shares):
-            self._gallery.add(*share)
+        joined = Gallery()
+        for share in filter(None, self.ranks.gather(self._gallery.worst())):
+            joined.add(*share)
+        self._worst = joined.worst()
         return super().summarise(sums)
 
     def describe(self) -> dict[str, Any]:
@@ -97,7 +99,7 @@ class ImageTask(SupervisedTask):
         write_figure(folder / f"{self.targets.worst[0]}.png", self._draw_worst())
 
     def _draw_worst(self) -> Figure:
-        _, images, targets, outputs = self._gallery.worst()
+        _, images, targets, outputs = self._worst
         titles = [
             [f"label: {self.targets.truth(target)}", f"model: {self.targets.answer(values)}"]
             for target, values in zip(targets, self.targets.values(outputs), strict=True)

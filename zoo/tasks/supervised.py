@@ -92,7 +92,7 @@ class SupervisedTask(Task):
     def score(self, *batch: Tensor) -> Mapping[str, Tensor | float]:
         outputs = self.model(*batch[: self.inputs]).float()
         rows = self.targets.rows(outputs, batch[-1])
-        self.keep(**rows)
+        self.tally.keep(**rows)
         self.observe(batch, outputs, rows)
         return {"loss": rows["loss"].double().sum(), "count": len(outputs)}
 

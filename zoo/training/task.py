@@ -37,6 +37,7 @@ from zoo.training.optimizer import (
 from zoo.training.precision import autocast
 from zoo.training.recipe import Recipe
 from zoo.training.step import TrainStep
+from zoo.training.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -74,11 +75,10 @@ class Task(LightningModule):
         self.position = Position()
         self.accumulating = False
         self.rate = math.nan
-        self.sums: dict[str, Tensor] = {}
-        #: What `keep` was given in the latest evaluation, from all ranks, and each row's "sample".
+        self.tally = Tally()
+        #: What `tally.keep` was given in the latest whole evaluation, from all ranks.
         self.rows: dict[str, Tensor] = {}
         self.metrics: dict[str, float] = {}
-        self._kept: dict[str, list[Tensor]] = {}
         self._resumed: Mapping[str, Any] | None = None
         self._hook: Callable[..., None] | None = None
 
@@ -118,11 +118,6 @@ class Task(LightningModule):
     def score(self, *batch: Tensor) -> Mapping[str, Tensor | float]:
         """Sums over an evaluation batch, "loss" and "count" among them."""
         raise NotImplementedError
-
-    def keep(self, **columns: Tensor) -> None:
-        """Called by `score`, for metrics that need something of every sample."""
-        for name, column in columns.items():
-            self._kept.setdefault(name, []).append(column)
 
     def summarise(self, sums: Mapping[str, Tensor]) -> dict[str, float]:
         """The task's own metrics, from the sums over all batches and ranks, and from `rows`."""
@@ -251,9 +246,7 @@ class Task(LightningModule):
         if not batch:
             return
         with self.precision(), nullcontext() if self.recipe.cuda_graph else no_replay():
-            sums = self.score(*batch)
-        for name, value in sums.items():
-            self.sums[name] = torch.as_tensor(value).double() + self.sums.get(name, 0)
+            self.tally.add(self.score(*batch))
 
     def score_validation(self) -> None:
         """Sum up and log the metrics, unless that has been done for this validation."""
@@ -410,31 +403,14 @@ class Task(LightningModule):
         return max(self.ranks.gather(max(shares)))
 
     def start_evaluation(self) -> None:
-        self.sums, self.metrics, self._kept = {}, {}, {}
+        self.tally, self.metrics = Tally(), {}
         self._evaluation_start = time.perf_counter()
 
     def _finish_evaluation(self, split: str) -> None:
-        shares = self.ranks.gather({name: value.cpu() for name, value in self.sums.items()})
+        sums, self.rows = self.tally.gather(self.ranks)
         self.evaluation_seconds = time.perf_counter() - self._evaluation_start
-        self.sums = {}
-        for share in shares:
-            for name, value in share.items():
-                self.sums[name] = value + self.sums.get(name, 0)
-        count = int(self.sums.get("count", 0))
+        count = int(sums.get("count", 0))
         if not count:
             raise UserError(f"The {split} split holds nothing to evaluate.")
-        self.rows = self._gathered_rows()
-        metrics = {"loss": float(self.sums["loss"]) / count, "count": count}
-        metrics |= self.summarise(self.sums)
+        metrics = {"loss": float(sums["loss"]) / count, "count": count, **self.summarise(sums)}
         self.metrics = {f"{split}/{name}": value for name, value in metrics.items()}
-
-    def _gathered_rows(self) -> dict[str, Tensor]:
-        """In the order of the samples, so that no result depends on the number of ranks."""
-        mine = {name: torch.cat(parts).cpu() for name, parts in self._kept.items()}
-        for column in list(mine.values())[:1]:
-            mine.setdefault("sample", self.ranks.rank + self.ranks.size * torch.arange(len(column)))
-        if not (shares := [share for share in self.ranks.gather(mine) if share]):
-            return {}
-        rows = {name: torch.cat([share[name] for share in shares]) for name in shares[0]}
-        order = rows["sample"].argsort(stable=True)
-        return {name: column[order] for name, column in rows.items()}

@@ -214,7 +214,7 @@ def for_scoring(loader: Any, task: Task) -> Batches:
     def batches() -> Iterator[Any]:
         for batch in loader:
             if hasattr(loader, "served"):
-                task.keep(sample=torch.as_tensor(loader.served[-1]))
+                task.tally.keep(sample=torch.as_tensor(loader.served[-1]))
             yield batch
 
     return Batches(len(loader), batches) if len(loader) else Batches(1, lambda: iter([()]))
