@@ -158,3 +158,17 @@ def test_folds_cover_each_text_once_and_predict_together(run):
         assert row["label"] == reviews(200)[int(row["text"].rpartition(" ")[2]) - 2][1]
     assert main(["predict", "ckpt=cv", f"input={run[0] / 'a.csv'}", "out=p"]) == 0
     assert len(rows_of("p/predictions.csv")) == 200
+
+
+def test_the_columns_that_a_run_named_are_read_in_other_tables(run):
+    header = ("text", "summary", "label", "mood")
+    for name, seed in (("a", 0), ("b", 1)):
+        rows = [(f"decoy {i}", t, "x", k) for i, (t, k) in enumerate(reviews(40, seed))]
+        lay_out(Path(), **{f"{name}_csv": table(rows, header)})
+    keys = ["data.root=a.csv", "data.text_column=summary", "data.label_column=mood"]
+    assert train(*SMALL, *CLASSIFY, *keys, "trainer.max_steps=1", "out=run") == 0
+    assert main(["predict", "ckpt=run", "input=b.csv", "out=p"]) == 0
+    assert rows_of("p/predictions.csv")[0]["text"] == reviews(40, 1)[0][0]
+    assert main(["eval", "ckpt=run", "data.root=b.csv", "out=scores"]) == 0
+    assert metrics(Path("scores"))["val/count"] == 40
+    assert main(["predict", "ckpt=run", f"input={run[0] / 'a.csv'}"]) == 0

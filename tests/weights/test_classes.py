@@ -7,6 +7,7 @@ import pytest
 import zoo
 from zoo.errors import UserError
 from zoo.weights.classes import read_classes
+from zoo.weights.sources import read_weights
 
 NET = "tests.weights.own.Net"
 NAMES = ["oak", "érable", "elm"]
@@ -32,7 +33,9 @@ def test_recorded_names(net, save, notes):
 def test_names_that_disagree_are_not_guessed_at(net, save, caplog):
     file = save({"model": net.state_dict(), "classes": NAMES, "labels": sorted(NAMES)})
     assert zoo.load(file, model=NET).classes is None
-    assert "classes and labels disagree" in caplog.text
+    assert "classes and labels that disagree" in caplog.text
+    with pytest.raises(UserError, match="classes="):
+        read_weights(NET, file).order_classes(NAMES)
     assert zoo.load(file, model=NET, classes=NAMES).classes == NAMES
     with pytest.raises(UserError, match=r"2 names, and .* has 3 outputs"):
         zoo.load(file, model=NET, classes=NAMES[:2])

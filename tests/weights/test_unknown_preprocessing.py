@@ -1,5 +1,6 @@
 """Weights that do not say what input they take."""
 
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tests.training.harness import last, signal_after, train
 from tests.training.test_open import BLOBS
 from zoo.cli import main
 from zoo.errors import UserError
+from zoo.weights.sources import read_weights
 
 SCALE = ["preprocessing.mean=0", "preprocessing.std=1"]
 
@@ -52,3 +54,20 @@ def test_a_resume_takes_the_keys_that_a_refusal_of_pictures_names():
         train(BLOBS[0], f"data.root={root}", "data.workers=0", "trainer.max_steps=2", "out=a")
     assert train("resume=a", "trust=true", "data.bit_depth=8") == 0
     assert last(Path("a")).preprocessing.bit_depth == 8
+
+
+def test_a_file_that_records_two_means(net, save):
+    notes = {"train": {"mean": [0.5] * 3}, "test": {"mean": [0.1] * 3}}
+    with pytest.raises(UserError, match="records several means"):
+        zoo.load(
+            save({"model": net.state_dict(), **notes}), model="tests.weights.own.Net"
+        ).transform(photo())
+
+
+def test_timms_class_map_is_asked_for(resnet, save):
+    args = Namespace(model="resnet18", class_map="map.txt")
+    file = save({"arch": "resnet", "version": 2, "state_dict": resnet.state_dict(), "args": args})
+    weights = read_weights(None, file)
+    assert weights.classes is None
+    with pytest.raises(UserError, match=r"class map map\.txt"):
+        weights.order_classes("ab")

@@ -144,6 +144,7 @@ def score_classifier(
         classes=weights.classes,
         past=Past(_record(weights), "evaluate"),
         whole=source.whole,
+        run=weights.config.get("data"),
     )
     log.info("Data: %s", data.describe(split))
     task = TextClassificationTask(model, Recipe(dtype=dtype), targets_of(weights))
@@ -163,7 +164,7 @@ def predict_texts(
     if config["tta"] != "none":
         raise UserError("tta= is for pictures. Leave it out.")
     options = LabelledTextOptions(**_classifier_keys(config["data"]))
-    texts, names = read_inputs(config["input"], options)
+    texts, names = read_inputs(config["input"], options, weights.config.get("data", {}))
     tokens, cut = model.transform.encode(texts)
     log.info("Labelling %d texts.", len(texts))
     if cut:

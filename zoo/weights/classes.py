@@ -1,6 +1,5 @@
 """The names of a model's outputs: from the user, or from whatever a file records."""
 
-import logging
 import os
 import re
 from collections import Counter
@@ -10,8 +9,6 @@ from typing import Any
 
 from zoo.errors import UserError
 from zoo.weights.files import read_json
-
-log = logging.getLogger(__name__)
 
 Classes = str | os.PathLike[str] | Sequence[str | int]
 
@@ -57,9 +54,9 @@ def by_index(value: Any, key: str = "") -> list[str] | None:
 
 
 def recorded_classes(
-    entries: Iterable[tuple[str, Any]], count: int, source: object
-) -> list[str] | None:
-    """The `count` names that a file keeps under a key such as `class_to_idx` or `labels`."""
+    entries: Iterable[tuple[str, Any]], count: int
+) -> tuple[list[str] | None, str]:
+    """The `count` names that a file keeps under a key such as `labels`, or why there is doubt."""
     maps, lists = {}, {}
     for key, value in entries:
         names = by_index(value, key) if _ABOUT_CLASSES.search(key) else None
@@ -71,11 +68,8 @@ def recorded_classes(
             lists[key] = names
     found = maps or lists  # A map states the indices, which a list only suggests.
     if len(set(map(tuple, found.values()))) > 1:
-        log.warning(
-            "%s disagree in %s. Name the classes with classes=.", " and ".join(found), source
-        )
-        return None
-    return next(iter(found.values()), None)
+        return None, f"has names under {' and '.join(found)} that disagree"
+    return next(iter(found.values()), None), ""
 
 
 def _read_lines(path: Path) -> list[str]:

@@ -185,5 +185,7 @@ def _other_classes(weights: Weights, count: int, classes: Sequence[str] | None) 
     if classes is None or "num_classes" not in weights.options:
         return False
     if weights.classes is None:
+        if weights.unknown_order:
+            return True
         return weights.natural_order and list(classes) != weights.order_classes(classes)
     return list(classes) not in (weights.classes, weights.synsets)

@@ -154,7 +154,10 @@ def _described(weights: Weights, notes: Notes, content: Any, options: Mapping[st
             steps, default = megvii.PREPROCESSING, "Megvii's preprocessing (BGR in 0–255)"
         elif steps is None:
             default = "ImageNet's preprocessing (224 px, its mean and deviation)"
-        recorded, keys = scripts.recorded_preprocessing(content, steps or Preprocessing(), source)
+        base = steps or Preprocessing()
+        recorded, keys, disputed = scripts.recorded_preprocessing(content, base, source)
+        if not {"mean", "std"}.isdisjoint(disputed):
+            weights = replace(weights, unknown_preprocessing="records several means or deviations")
         if model == "shufflenet" and steps is None and not {"mean", "std"}.issubset(keys):
             why = "is not laid out as Megvii's files are, whose weights take BGR in 0–255"
             weights = replace(weights, unknown_preprocessing=why)
@@ -167,12 +170,16 @@ def _described(weights: Weights, notes: Notes, content: Any, options: Mapping[st
 
     classes, named = notes.classes, max(count, 2)
     if classes is None:
-        classes = recorded_classes(scripts.settings(content), named, source)
+        classes, doubt = recorded_classes(scripts.settings(content), named)
+        if doubt := "" if classes else doubt or notes.unknown_order:
+            log.warning("%s %s. Name its classes with classes=.", source, doubt)
+            weights = replace(weights, unknown_order=doubt)
     elif count == 1 == len(classes):
         classes = [f"not {classes[0]}", classes[0]]
     elif count and len(classes) != named:
         raise UserError(f"{source} has {len(classes)} label names for {count} classes.")
-    if count == imagenet.CLASS_COUNT and (classes is None or imagenet.are_its_classes(classes)):
+    usual = imagenet.are_its_classes(classes) if classes else not weights.unknown_order
+    if count == imagenet.CLASS_COUNT and usual:
         assumed += ["ImageNet's classes"] * (classes is None and notes.model is None)
         classes = imagenet.names()
         weights = replace(weights, synsets=imagenet.synsets(), published=notes.published)

@@ -24,6 +24,7 @@ class Weights:
         preprocessing: The input that they expect, where the source says.
         unknown_preprocessing: Why `preprocessing` is only a guess, as the rest of a sentence.
         classes: The class names by index, where the source says. One logit has two.
+        unknown_order: Likewise why nameless outputs may not be in their maker's usual order.
         synsets: ImageNet's ids for `classes`, if those are ImageNet's.
         vocabulary: A language model's vocabulary, as primitives.
         published: The publisher's `top1` and `top5` on ImageNet's validation set, as fractions.
@@ -56,6 +57,7 @@ class Weights:
     absent: tuple[str, ...] = ()
     headless: str = ""
     unknown_preprocessing: str = ""
+    unknown_order: str = ""
     task: str = "classification"
     targets: dict[str, Any] = field(default_factory=dict, repr=False)
 
@@ -78,6 +80,8 @@ class Weights:
 
     def order_classes(self, names: Iterable[str]) -> list[str]:
         """A data set's class names, in the order that the weights' maker would number them."""
+        if self.unknown_order:
+            raise UserError(f"{self.source} {self.unknown_order}. Name its classes with classes=.")
         return sorted(names, key=_natural if self.natural_order else None)
 
 
@@ -90,6 +94,7 @@ class Notes:
         options: What sets the network apart from that name's default, in the maker's words.
         part: The entry of the file that its maker would evaluate.
         assumed: What the preprocessing takes for granted, for a message.
+        unknown_order: As in `Weights`.
     """
 
     model: str | None = None
@@ -97,6 +102,7 @@ class Notes:
     part: str | None = None
     preprocessing: Preprocessing | None = None
     assumed: str = ""
+    unknown_order: str = ""
     classes: list[str] | None = None
     natural_order: bool = False
     published: dict[str, float] = field(default_factory=dict)

@@ -37,8 +37,8 @@ def settings(content: Any) -> Iterator[tuple[str, Any]]:
 
 def recorded_preprocessing(
     content: Any, base: Preprocessing, source: object
-) -> tuple[Preprocessing, list[str]]:
-    """`base` with the values that the file records, and which those are."""
+) -> tuple[Preprocessing, list[str], list[str]]:
+    """`base` with the values that the file records, which those are, and which it has twice."""
     found: dict[str, set] = defaultdict(set)
     entries = list(settings(content))
     has_dense_head = any(_OF_DENSE_HEAD.fullmatch(key) for key, _ in entries)
@@ -66,7 +66,7 @@ def recorded_preprocessing(
         del keys["resize"]
     if max(keys.get("mean", [0])) > 1:  # They are for pixels in 0–255.
         keys |= {k: [v / 255 for v in keys.get(k, [1] * 3)] for k in ("mean", "std")}
-    return base.with_keys(keys), list(keys)
+    return base.with_keys(keys), list(keys), [field for field in found if len(found[field]) > 1]
 
 
 def _geometry(compose: Any) -> dict[str, Any]:

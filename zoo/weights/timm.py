@@ -204,16 +204,14 @@ def _from_training(content: Mapping[str, Any], path: Path, model: str | None) ->
     keys = {key: args[key] for key in (*_RESNET_INPUT, "crop_mode") if key in args}
     given = {"global_pool": args.get("gp"), "bn_eps": args.get("bn_eps")}
     given |= args.get("model_kwargs") or {}
-    if args.get("class_map"):
-        log.warning(
-            "%s was trained with the class map %s. Give it as classes=.", path, args["class_map"]
-        )
+    class_map = args.get("class_map")
     return Notes(
         recorded,
         _options(names.architecture(known), given),
         part,
         _preprocessing(defaults | _input_size(given) | _input_size(args) | keys, path),
         assumed="" if "mean" in args else "timm's default preprocessing where args has none",
+        unknown_order=f"was trained with the class map {class_map}" if class_map else "",
         natural_order=True,
     )
 

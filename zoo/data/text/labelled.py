@@ -38,6 +38,7 @@ class LabelledTextData(LightningDataModule):
 
     `options` are the fields of `LabelledTextOptions`. The `vocabulary` and the `classes` are the
     weights', or else come from the training split. `past` and `whole` are as in `Division`.
+    `run` has the weights' own `data.*` keys.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class LabelledTextData(LightningDataModule):
         classes: list[str] | None = None,
         past: Past | None = None,
         whole: bool | None = False,
+        run: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -56,7 +58,7 @@ class LabelledTextData(LightningDataModule):
         if keys.root is None:
             raise UserError("Give data.root=, a table of texts and labels or a folder of classes.")
         self._seed, self._start = seed, (0, 0)
-        self._pools = _Pools(find_pools(Path(keys.root).expanduser(), keys), classes)
+        self._pools = _Pools(find_pools(Path(keys.root).expanduser(), keys, run or {}), classes)
         self.division = Division(self._pools, keys, str(keys.root), past, whole)
         self._splits: dict[str, TextSplit] = {}
         self._batches: TrainingBatches | None = None

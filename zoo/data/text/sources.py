@@ -3,15 +3,17 @@
 import glob
 import logging
 import re
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from zoo.data.cells import Cells
 from zoo.data.groups import Groups, keys_in_paths, path_groups
+from zoo.data.labels import heading_key
 from zoo.data.listing import visible_entries
 from zoo.data.split_names import SPLITS, split_in, split_named
 from zoo.data.tables import columns
@@ -50,10 +52,12 @@ class Texts:
 Opener = Callable[[Collection[str]], Texts]
 
 
-def find_pools(root: Path, options: LabelledTextOptions) -> dict[str, Opener]:
-    """The splits under `root`, or else all of it as "all"."""
+def find_pools(
+    root: Path, options: LabelledTextOptions, run: Mapping[str, Any]
+) -> dict[str, Opener]:
+    """The splits under `root`, or else all of it as "all". `run` has the weights' `data.*` keys."""
     if root.is_file():
-        return _table_pools(root, options)
+        return _table_pools(*_read_table(root, options, run))
     if not root.is_dir():
         raise UserError(f"data.root={root} does not exist. Give a table, or a folder of classes.")
     entries = [Path(entry.path) for entry, _ in visible_entries(str(root))]
@@ -70,23 +74,25 @@ def find_pools(root: Path, options: LabelledTextOptions) -> dict[str, Opener]:
             if paths[1:]:
                 raise UserError(f"{paths[0]} and {paths[1]} are both the {split} split. Keep one.")
             if paths:
-                pools[split] = partial(_read, paths[0], options)
+                pools[split] = partial(_read, paths[0], options, run)
         return pools
     if entries and not any(map(Path.is_dir, entries)):
         if entries[1:]:
             raise UserError(f"{root} has several tables. Name one, as in data.root={entries[0]}.")
-        return _table_pools(entries[0], options)
-    return {"all": partial(_read, root, options)}
+        return _table_pools(*_read_table(entries[0], options, run))
+    return {"all": partial(_read, root, options, run)}
 
 
-def read_inputs(spec: str, options: LabelledTextOptions) -> tuple[list[str], list[str]]:
+def read_inputs(
+    spec: str, options: LabelledTextOptions, run: Mapping[str, Any]
+) -> tuple[list[str], list[str]]:
     """The texts to label, and a name for each: a document's path, or else the text itself.
 
     They are the rows of a table, the lines of a file, or the documents of a folder or a glob.
     """
     path = Path(spec)
     if path.is_file() and _is_table(path):
-        table = _read_table(path, options)
+        table, options = _read_table(path, options, run)
         texts = names = table.columns[_text_column(table, options)]
     elif path.is_file():
         lines = read_document(path, options.encoding)[0].split("\n")
@@ -104,10 +110,12 @@ def _is_table(path: Path) -> bool:
     return path.suffix.lower() in _TABLE_SUFFIXES
 
 
-def _read(path: Path, options: LabelledTextOptions, known: Collection[str]) -> Texts:
+def _read(
+    path: Path, options: LabelledTextOptions, run: Mapping[str, Any], known: Collection[str]
+) -> Texts:
     if path.is_dir():
         return _class_folders(path, options, known)
-    table = _read_table(path, options)
+    table, options = _read_table(path, options, run)
     return _rows(table, options, _text_column(table, options), [], known)
 
 
@@ -138,18 +146,22 @@ def _class_folders(root: Path, options: LabelledTextOptions, known: Collection[s
     return Texts(texts, names, cells, f"the class folders of {root}", groups)
 
 
-def _read_table(path: Path, options: LabelledTextOptions) -> Table:
-    given = (options.text_column, options.label_column)
-    headings = [*_TEXT_HEADINGS, *(name for name in given if isinstance(name, str))]
-    table = read_table(path, options.encoding, headings)
+def _read_table(
+    path: Path, options: LabelledTextOptions, run: Mapping[str, Any]
+) -> tuple[Table, LabelledTextOptions]:
+    """The table, and `options` with the columns that the `run` named, where it has those too."""
+    named = {key: getattr(options, key) or run.get(key) for key in ("text_column", "label_column")}
+    named = {key: name for key, name in named.items() if isinstance(name, str)}
+    table = read_table(path, options.encoding, [*_TEXT_HEADINGS, *named.values()])
     if not table.lines:
         raise UserError(f"{path} has no rows of texts.")
     table.check_widths()
-    return table
+    headings = set(map(heading_key, table.header))
+    shared: dict[str, Any] = {k: name for k, name in named.items() if heading_key(name) in headings}
+    return table, replace(options, **shared)
 
 
-def _table_pools(path: Path, options: LabelledTextOptions) -> dict[str, Opener]:
-    table = _read_table(path, options)
+def _table_pools(table: Table, options: LabelledTextOptions) -> dict[str, Opener]:
     text = _text_column(table, options)
     labels = columns.named_columns(table, options.label_column, "label_column")
     free = [i for i in range(len(table.columns)) if i not in (text, *labels)]
@@ -158,9 +170,9 @@ def _table_pools(path: Path, options: LabelledTextOptions) -> dict[str, Opener]:
         return {"all": partial(_rows, table, options, text, [])}
     if "" in splits.values:
         raise UserError(
-            f"{path}, line {table.lines[splits.values.index('')]}: the split in column "
-            f"{table.name(splits.columns[0])} is not train, val or test. Mend it, or set "
-            "data.split_column=none."
+            f"{table.path}, line {table.lines[splits.values.index('')]}: the split in "
+            f"column {table.name(splits.columns[0])} is not train, val or test. Mend it, or "
+            "set data.split_column=none."
         )
 
     def pool(split: str, known: Collection[str]) -> Texts:

@@ -99,7 +99,9 @@ class Reader:
         return int(count * np.mean(sizes)) if sizes else 0
 
     def _read_any(self, sample: int, failures: dict[str, str], seed: int = 0) -> _Picture:
-        for step in range(min(_MAX_STAND_INS, len(self.split)) if self.stand_in else 1):
+        # Where a whole set is unreadable, one long search in a batch is enough to show it.
+        most = min(_MAX_STAND_INS, len(self.split))
+        for step in range(most if self.stand_in and len(failures) < most else 1):
             try:
                 return self._read((sample + step) % len(self.split), seed)
             except UnreadablePicture as error:
