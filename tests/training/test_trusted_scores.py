@@ -66,6 +66,17 @@ def test_a_renamed_copy_is_scored_as_the_data_was_by_the_run_and_by_its_export()
         assert metrics(Path("scores"))["test/loss"] == pytest.approx(loss)
 
 
+def test_a_moved_table_is_read_as_the_run_read_it():
+    noise()
+    rows = [f"{c}/{i}.bmp,{i % 2},{int(c == 'b')},{i // 5}" for c in "ab" for i in range(20)]
+    Path("noise/t.csv").write_text("\n".join(["file,label,smiling,day", *rows]))
+    keys = ["data.labels=noise/t.csv", "data.label_column=smiling", "data.group_column=day"]
+    assert train(*RUN, *keys, "out=a") == 0
+    shutil.move("noise", "moved")
+    assert len(scored("ckpt=a", "data.root=moved")) == 10
+    assert metrics(Path("scores"))["val/loss"] == pytest.approx(metrics(A)["val/loss"])
+
+
 def test_a_resume_on_changed_files_moves_no_sample(capsys):
     noise()
     with signal_after(2):

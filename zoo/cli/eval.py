@@ -14,6 +14,7 @@ import json
 import logging
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -143,7 +144,7 @@ def score_pictures(
         data, preprocessing = _users_data(source.keys, config, trainer), weights.preprocessing
     else:
         weights.check_preprocessing()
-        data = _image_data(weights, source, trainer.strategy.root_device)
+        data = _image_data(weights, source, split, trainer.strategy.root_device)
         weights, preprocessing = replace(weights, classes=data.classes), data.preprocessing
         if preprocessing.shape != trained.shape:
             check_fit(model, preprocessing.shape, outputs)
@@ -158,16 +159,21 @@ def score_pictures(
     return replace(result, validated=validated)
 
 
-def _image_data(weights: Weights, source: Source, device: torch.device) -> ImageData:
+def _image_data(weights: Weights, source: Source, split: str, device: torch.device) -> ImageData:
     defaults: Config = {"batch_size": GPU_BATCH_SIZE} if device.type == "cuda" else {}
-    data = ImageData(
-        **(defaults | source.keys),
-        preprocessing=weights.preprocessing,
-        classes=weights.classes,
-        targets=TASKS[weights.task].code("targets").read,
-        whole=source.whole,
-        past=history.evaluating(weights, source.keys, source.whole is False),
-    )
+    past = history.evaluating(weights, source.keys, source.whole is False)
+
+    def open_data(more: Mapping[str, Any]) -> ImageData:
+        return ImageData(
+            **{**defaults, **more, **source.keys},
+            preprocessing=weights.preprocessing,
+            classes=weights.classes,
+            targets=TASKS[weights.task].code("targets").read,
+            whole=source.whole,
+            past=past,
+        )
+
+    data = open_data(history.carried_keys(weights, source.keys, split, open_data))
     if len(data.classes) != (outputs := weights.options["num_classes"]):
         raise UserError(
             f"The weights have {outputs} outputs and no class names, and the data has "

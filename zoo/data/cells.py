@@ -45,7 +45,7 @@ class Cells:
     def take(self, samples: np.ndarray) -> Self:
         lines = None if self.lines is None else self.lines[samples]
         used, codes = np.unique(self.codes[samples], return_inverse=True)
-        codes = codes.reshape(len(samples), -1).astype(np.int32)
+        codes = codes.reshape(len(samples), self.codes.shape[1]).astype(np.int32)
         return replace(self, texts=[self.texts[i] for i in used], codes=codes, lines=lines)
 
     def where(self, sample: int, column: int = 0) -> str:

@@ -187,8 +187,12 @@ def name_classes(labels: Collection[str], where: str, learned: Collection[str]) 
     names = {label: group[0] for group in spellings.values() for label in group}
     names |= {name: name for name in learned if name in names and forms[canonical(name)] > 1}
     seen: dict[str, str] = {}
-    for name in sorted(set(names.values())):
+    for name in () if learned else sorted(set(names.values())):
         form = fold(unicodedata.normalize("NFKC", name)).lstrip("0")
-        if (other := seen.setdefault(form, name)) != name:
-            log.warning("%s has both '%s' and '%s'. They are two classes.", where, other, name)
+        # The letters A and a are two classes.
+        if (other := seen.setdefault(form, name)) != name and len(name + other) > 2:
+            raise UserError(
+                f"{where} has both '{other}' and '{name}'. If they are one class, spell them"
+                " alike. If they are two, list all the classes with classes=."
+            )
     return names

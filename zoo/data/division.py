@@ -150,14 +150,14 @@ class Division:
             return Chosen("test", np.arange(len(test)), f"the test split, {test.account}")
         if main is None:
             raise UserError(f"{self._where} has no {split} split. Add a {split} folder.")
-        if main == "all" and (self._whole or (self._whole is None and not self._follows_record)):
+        if main == "all" and (self._whole or (self._whole is None and not self.follows_record)):
             return Chosen(main, np.arange(len(pools[main])), pools[main].account)
         rows = np.flatnonzero(self._sides == SPLITS.index(split))
         if not len(rows):
             raise self._nothing_left(split)
         if split == "train":
             return Chosen(main, rows, pools[main].account)
-        if self._follows_record:
+        if self.follows_record:
             account = "those that the run held out"
             if left := len(pools[main]) - len(rows) if self._past.use == "evaluate" else 0:
                 trained = self._record.holds("train", pools[main].prints).sum()
@@ -173,13 +173,11 @@ class Division:
 
     def _is_given(self, split: str) -> bool:
         if split == "val" and self._shares.folds:
-            return (
-                split in self._pools and self._past.use == "evaluate" and not self._follows_record
-            )
+            return split in self._pools and self._past.use == "evaluate" and not self.follows_record
         return split != "train" and split in self._pools
 
     @cached_property
-    def _follows_record(self) -> bool:
+    def follows_record(self) -> bool:
         """Whether the training pool is the data of the run, though moved, renamed or changed."""
         if self._past.use == "train" or self._as_version_1 or not self._record or not self._main:
             return False
@@ -195,7 +193,7 @@ class Division:
         """Where each sample of the training pool goes."""
         assert self._main
         pool, shares = self._pools[self._main], self._shares
-        if self._follows_record:
+        if self.follows_record:
             return self._recorded_sides(pool)
         folds = shares.folds
         fractions = [
@@ -307,7 +305,7 @@ class Division:
     def _nothing_left(self, split: str) -> UserError:
         assert self._main
         pool, start = self._pools[self._main], f"{self._where} has no {split} split"
-        if self._follows_record and len(getattr(self._record, split)):
+        if self.follows_record and len(getattr(self._record, split)):
             mend = "To score other data, set whole=true"
             if self._past.use == "resume":
                 mend = "Restore the data, or start a new run from these weights with weights="

@@ -6,8 +6,9 @@ made again from its data, where that is still as it was.
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from zoo.data.digest import digest_of
 from zoo.data.division import Past
 from zoo.data.identity import SampleRecord
 from zoo.data.images.module import ImageData
-from zoo.data.images.options import SOURCE_KEYS
+from zoo.data.images.options import READING_KEYS, SOURCE_KEYS
 from zoo.data.images.sources.splits import ArraySplit, ShardSplit, Split
 from zoo.errors import UserError
 from zoo.weights.checkpoint import Checkpoint
@@ -74,6 +75,33 @@ def evaluating(weights: Weights, keys: Keys, own_root: bool) -> Past:
                 trained_on.get("root"),
             )
     return Past(record, "evaluate")
+
+
+def carried_keys(
+    weights: Weights, keys: Keys, split: str, open_data: Callable[[Keys], ImageData]
+) -> Keys:
+    """Which of a run's keys for reading its root also hold for the other root in `keys`.
+
+    All do for a copy of its data. For other data the column of labels does, if that has it.
+    """
+    trained_on = weights.config.get("data", {})
+    if not (_read_by_us(trained_on) and trained_on.get("root") and keys.get("root")):
+        return {}
+    own = {
+        k: trained_on[k]
+        for k in READING_KEYS
+        if k not in keys and trained_on.get(k) not in (None, "auto")
+    }
+    if "labels" in own and Path(own["labels"]).is_relative_to(trained_on["root"]):
+        own["labels"] = Path(keys["root"], Path(own["labels"]).relative_to(trained_on["root"]))
+    column = {key: value for key, value in own.items() if key == "label_column"}
+    for choice in filter(None, (own, column) if own != column else (own,)):
+        with suppress(UserError), _quietly():
+            data = open_data(choice)
+            data.division[split]
+            if choice == column or data.division.follows_record:
+                return choice
+    return {}
 
 
 def _read_by_us(keys: Keys) -> bool:

@@ -188,10 +188,7 @@ def split_columns(table: Table, free: Sequence[int]) -> list[int]:
 
 
 def _which_labels(table: Table, rivals: list[list[int]]) -> UserError:
-    def name(i: int) -> str:
-        return table.name(i) if table.header.count(table.heading(i)) == 1 else str(i + 1)
-
-    keys = [f"[{','.join(map(name, c))}]" if c[1:] else name(c[0]) for c in rivals]
+    keys = [f"[{','.join(map(table.name, c))}]" if c[1:] else table.name(c[0]) for c in rivals]
     listed = ", ".join(keys[:_SHOWN_COLUMNS])
     return UserError(
         f"Which column of {table.path} holds the labels? Set data.label_column: {listed}."

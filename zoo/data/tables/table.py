@@ -34,7 +34,8 @@ class Table:
 
     def name(self, column: int) -> str:
         """What a `data.*_column` key calls the column."""
-        return self.heading(column) or str(column + 1)
+        heading = self.heading(column)
+        return heading if heading and self.header.count(heading) == 1 else str(column + 1)
 
     def find(self, wanted: str | int, key: str) -> int:
         """The column of a heading or number, given as `data.<key>`."""

@@ -273,6 +273,12 @@ def test_any_table_gives_its_labelling_or_a_refusal(tmp_path):
     assert read > 240
 
 
+def test_ids_beside_row_numbers_that_match_some_pictures(tmp_path):
+    lay_out(tmp_path, "1.jpg", "3.jpg", "9.jpg", t_csv="n,id,label\n1,9,a\n2,1,b\n3,3,c")
+    found = labelled(ImageData(root=tmp_path, whole=True).split("val"))
+    assert found == {"9.jpg": "a", "1.jpg": "b", "3.jpg": "c"}
+
+
 def test_a_missing_pictures_label_goes_to_no_namesake(tmp_path):
     rows = "file,label\na/1.jpg,x\nb/1.jpg,y\ngone/2.jpg,z\na/3.png,z\na/3.jpg,x\nb/4.jpg,z"
     lay_out(tmp_path, "a/1.jpg", "b/1.jpg", "b/2.jpg", "a/3.jpg", "4.jpg", t_csv=rows)

@@ -229,11 +229,12 @@ def test_links_to_a_store_are_followed(tmp_path):
     assert ImageData(root=tmp_path / "root", whole=True).class_counts() == [4, 2]
 
 
-def test_class_folders_are_told_apart_as_a_tables_labels_are(tmp_path, caplog):
+def test_class_folders_are_told_apart_as_a_tables_labels_are(tmp_path):
     lay_out(tmp_path, *by_class(".", classes=("caf\u00e9", "cafe\u0301", "Dog", "dog"), count=1))
-    data = ImageData(root=tmp_path, whole=True)
-    assert (data.classes, data.class_counts()) == (["Dog", "caf\u00e9", "dog"], [1, 2, 1])
-    assert "both 'Dog' and 'dog'" in caplog.text
+    with pytest.raises(UserError, match=r"both 'Dog' and 'dog'.*classes="):
+        ImageData(root=tmp_path, whole=True)
+    for classes, counts in ((["Dog", "caf\u00e9", "dog"], [1, 2, 1]), (["caf\u00e9", "dog"], [2, 2])):
+        assert ImageData(root=tmp_path, classes=classes, whole=True).class_counts() == counts
 
 
 def test_numbered_splits_of_loose_pictures_are_no_classes(tmp_path):

@@ -119,6 +119,9 @@ def test_a_parquet_table_labels_picture_files(tmp_path):
 
 def test_a_cut_file_and_a_missing_library(tmp_path, monkeypatch):
     path = publish(tmp_path / "a.parquet", texts(0, 1), label=[0, 1])
+    pq.write_table(pq.read_table(path).slice(0, 0), tmp_path / "empty.parquet")
+    with pytest.raises(UserError, match="gives no label"):
+        ImageData(root=tmp_path / "empty.parquet")
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(UserError, match=r"a\.parquet is damaged"):
         ImageData(root=path)

@@ -93,12 +93,11 @@ def test_imagenets_own_table(tmp_path):
     assert found == {"v_1.JPEG": "n01443537", "v_2.JPEG": "n02088238"}
 
 
-def test_gaps_and_near_duplicates_are_reported(tmp_path, caplog):
+def test_gaps_are_reported(tmp_path, caplog):
     found = read(flat(tmp_path), "file,label\ngone.jpg,a\n001.jpg,a\n002.jpg,A\na b.PNG,\n")
     assert found == {"001.jpg": "a", "002.jpg": "A"}
     assert "first 'gone.jpg' on line 2" in caplog.text
     assert "no label in labels.csv, first " in caplog.text
-    assert "both 'A' and 'a'" in caplog.text
 
 
 @pytest.mark.parametrize(

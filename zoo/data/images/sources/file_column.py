@@ -31,12 +31,19 @@ def find_file_column(table: Table, pictures: PictureIndex, taken: Collection[int
     def varied(i: int) -> bool:
         return 2 * len(set(table.columns[i])) > sum(map(bool, table.columns[i]))
 
+    def plain_id(i: int) -> bool:
+        """Beside the id, the others only count the rows, or name few pictures by chance."""
+        others = (j for j in rivals if j != i and not has_row_numbers(table, j))
+        alone = all(2 * len(known[j]) < len(known[i]) for j in others)
+        return table.key(i) == "id" and not has_row_numbers(table, i) and alone
+
     most = max(len(known[i]) for i in rivals)
     signs: list[Callable[[int], bool]] = [
         lambda i: headed(i) or varied(i),  # Labels repeat, and file names hardly do.
         lambda i: not all(map(is_number, known[i])) and 2 * len(known[i]) >= most,
         headed,
         lambda i: not (is_headed_index(table, i) and "id" in map(table.key, rivals)),
+        plain_id,
     ]
     for sign in signs:
         rivals = list(filter(sign, rivals)) or rivals
