@@ -15,7 +15,7 @@ test: .venv/installed-dev
 # The tests, with each direct dependency at its lower bound. Needs uv, and Python 3.11.
 test-lowest:
 	uv venv --clear --python 3.11 build/lowest
-	uv pip install --python build/lowest --resolution lowest-direct -e ".[heic,onnx,timm]"
+	uv pip install --python build/lowest --resolution lowest-direct -e ".[heic,onnx,parquet,timm]"
 	uv pip install --python build/lowest pytest pytest-xdist scikit-learn
 	OMP_NUM_THREADS=1 build/lowest/bin/pytest -q -n auto --maxprocesses 8 -m "not slow"
 

@@ -320,6 +320,7 @@ class Division:
         mend = (
             f"Add a {split} folder, or train with a data.{split}_fraction above 0 and more samples"
         )
+        mend = "Lower data.folds" if split == "val" and self._shares.folds else mend
         if grouping := self._grouping() if split == "val" else "":
             off = "data.group_column=none and data.group_pattern=none turn groups off"
             return UserError(f"{start}{grouping}. {mend}{f'; {off}' * bool(pool.groups)}.")

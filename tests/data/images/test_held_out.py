@@ -125,6 +125,7 @@ def test_folds_cover_the_training_split_once_and_spare_the_test_split(tmp_path):
     for wrong, message in (
         ({"folds": 4, "fold": 4}, "from 0 to 3"),
         ({"fold": 0}, "needs data.folds"),
+        ({"folds": 50, "fold": 49}, "40 groups.*Lower data.folds"),
     ):
         with pytest.raises(UserError, match=message):
             ImageData(root=tmp_path, **wrong)

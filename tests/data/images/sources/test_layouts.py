@@ -233,7 +233,10 @@ def test_class_folders_are_told_apart_as_a_tables_labels_are(tmp_path):
     lay_out(tmp_path, *by_class(".", classes=("caf\u00e9", "cafe\u0301", "Dog", "dog"), count=1))
     with pytest.raises(UserError, match=r"both 'Dog' and 'dog'.*classes="):
         ImageData(root=tmp_path, whole=True)
-    for classes, counts in ((["Dog", "caf\u00e9", "dog"], [1, 2, 1]), (["caf\u00e9", "dog"], [2, 2])):
+    for classes, counts in (
+        (["Dog", "caf\u00e9", "dog"], [1, 2, 1]),
+        (["caf\u00e9", "dog"], [2, 2]),
+    ):
         assert ImageData(root=tmp_path, classes=classes, whole=True).class_counts() == counts
 
 
