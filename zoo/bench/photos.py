@@ -22,7 +22,7 @@ def write_photos(folder: Path, count: int) -> None:
         Path(path).parent.mkdir(parents=True)
     for i, path in enumerate(paths):
         if i < DISTINCT:
-            Path(path).write_bytes(_jpeg(i))
+            Path(path).write_bytes(_jpeg(i, folder.name))
         else:
             os.link(paths[i % DISTINCT], path)
 
@@ -37,15 +37,16 @@ def write_shards(folder: Path, split: str, count: int) -> None:
             continue
         with tarfile.open(file, "w") as shard:
             for i in range(samples):
-                for suffix, data in (("jpg", _jpeg(i % DISTINCT)), ("cls", b"%d" % (i % CLASSES))):
+                for suffix, data in (("jpg", _jpeg(i % DISTINCT, split)), ("cls", b"%d" % (i % CLASSES))):
                     member = tarfile.TarInfo(f"{i}.{suffix}")
                     member.size = len(data)
                     shard.addfile(member, io.BytesIO(data))
 
 
 @cache
-def _jpeg(index: int) -> bytes:
-    random = np.random.default_rng(index)
+def _jpeg(index: int, split: str) -> bytes:
+    """Validation has pictures of its own, since copies of training pictures are not scored."""
+    random = np.random.default_rng(index + DISTINCT * (split == "val"))
     short = int(random.integers(350, 400))
     width, height = (500, short) if index % 4 else (short, 500)
     left, top = random.integers(_CANVAS - 500, size=2).tolist()

@@ -92,7 +92,7 @@ def test_training_and_evaluation_can_see_the_whole_picture(tmp_path, fit):
     picture.paste(255, (0, 0, 16, 16))  # A corner that the central square lacks.
     for i in range(32):
         save(picture, tmp_path / "train" / "ab"[i % 2] / f"{i}.png")
-    save(picture, tmp_path / "val" / "a" / "0.png")
+    save(picture, tmp_path / "val" / "a" / "0.bmp")
     view = Preprocessing(16, 18, mean=(0.0,) * 3, std=(1 / 255,) * 3, fit=fit)
     (seen,), _ = joined(make(tmp_path, preprocessing=view).val_dataloader())
     top = 4 if fit == "pad" else 0

@@ -231,6 +231,8 @@ def test_links_and_odd_suffixes_in_a_shard(tmp_path, caplog):
         ("train-000 train-002 val-001", None),
         ("n01440764 n01443537", None),
         ("2019 2021", None),
+        ("s-0000 s-1000 s-2000", None),
+        ("s-0000 s-1000 s-3000", "s-2000"),
     ],
 )
 def test_a_gap_in_numbered_shards(tmp_path, names, missing):

@@ -1,6 +1,7 @@
 """WebDataset's tar shards and Hugging Face's Parquet files as sources of pictures."""
 
 import logging
+import math
 import re
 from collections import defaultdict
 from functools import partial
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 _SHARD = re.compile(r"\.(tar|tar\.(gz|bz2|xz|zst|lz4)|tgz)$", re.IGNORECASE)
 _NUMBERED = re.compile(r"(.*?)(\d+)(?:[-_]of[-_](\d+).*)?\.(?:tar|parquet)", re.IGNORECASE)
 _FOR_FOLDERS = ("layout", "label_pattern", "labels", "encoding")
-_STRAY_PICTURES = 3
+_STRAY_PICTURES, _LEAST_STRIDE = 3, 50
 
 
 def find_shards(root: Folder) -> list[Path]:
@@ -109,7 +110,9 @@ def _check_numbers(shards: list[Path], everyone: list[Path]) -> None:
         if total:
             expected = range(1, total + 1) if first and last == total else range(total)
         elif first <= 1 or (numbers[first][0] == "0" and not prefix[-1:].isalpha()):
-            expected = range(first, last + 1)
+            # Some are numbered by their first sample.
+            step = math.gcd(*(number - first for number in numbers))
+            expected = range(first, last + 1, step if step >= _LEAST_STRIDE else 1)
         else:
             continue  # Years, or synset ids.
         missing = (n for n in expected if n not in numbers and (total or n not in shared))
