@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from zoo import layers
 from zoo.bench import peers
@@ -35,7 +36,10 @@ on_the_gpu = pytest.mark.parametrize(
 )
 
 _HIDDEN_WIDTHS = (3072, 4096)
-_DRAWS = 8
+_FEWEST_DRAWS, _MOST_DRAWS = 4, 8
+# How far one draw of a rounding error may lie beyond the worst of a few others.
+_SCATTER = 2
+_DECISIONS = {"relu", "relu6", "hardtanh", "hardswish", "hardsigmoid", "leaky_relu", "max_pool2d"}
 # On top of twice the peer's error, which can be near zero by chance.
 _SLACK = {torch.float32: 1e-5, torch.float16: 5e-4, torch.bfloat16: 4e-3}
 
@@ -140,38 +144,93 @@ def _without_cudnn():
         torch.backends.cudnn.enabled = True
 
 
+class _Nudged(TorchFunctionMode):
+    """Has each kink and max pool decide as if its input were off by `size` of its magnitude.
+
+    The values stay exact, and only the gradients take the other way.
+    """
+
+    def __init__(self, size):
+        super().__init__()
+        self.size, self.generator = size, torch.Generator().manual_seed(0)
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if name.rstrip("_") not in _DECISIONS:
+            return function(*args, **kwargs)
+        x, *rest = args
+        noise = torch.randn(x.shape, generator=self.generator).to(x.device)
+        noise = 2 * noise if "pool" in name else noise.sign()
+        moved = x + self.size * x.detach().square().mean().sqrt() * noise
+        y = function(moved, *rest, **kwargs)
+        exact = y + (function(x.detach().clone(), *rest, **kwargs) - y).detach()
+        return x.copy_(exact) if y is moved else exact
+
+
+def _errors(model, images, dtype, expected):
+    actual = observe(copy.deepcopy(model), images, dtype)
+    assert actual.keys() == expected.keys()
+    assert not [key for key, value in actual.items() if not value.isfinite().all()]
+    return {key: relative_error(actual[key], value) for key, value in expected.items()}
+
+
+def _flips(exact, images, expected, size):
+    """The error that comes of flipping every decision that lies within `size` of its edge."""
+    both = []
+    for sign in (1, -1):
+        with _without_cudnn(), _Nudged(sign * size):
+            both.append(_errors(exact, images.double(), torch.float64, expected))
+    return {key: both[0][key] + both[1][key] for key in expected}
+
+
 @cuda_math(tf32=False, autotune=False)
 def assert_as_accurate(
     ours, peer, shape, device, dtype, layout=torch.channels_last, input_gradient=False
 ):
-    """Everything that `observe` sees is within twice the peer's own error from float64.
+    """All that `observe` sees is within twice the peer's own error from float64.
 
     Rounding can flip a ReLU or a pool's choice, on either side, and one flip outweighs all other
-    error in the gradients. A flip belongs to one input, while a fault shows on all of them. So
-    our least error, over a few inputs, is held against the peer's median.
+    error in the gradients. So that bound must hold on some input, against the peer's median. On
+    every input it must hold against the peer's worst, with room for scatter and for what that
+    input's own near ties can cause, which is measured in float64.
     """
-    errors, peer_errors = defaultdict(list), defaultdict(list)
     exact = copy.deepcopy(peer).to(device, torch.float64)
     ours, peer = (model.to(device, memory_format=layout) for model in (ours, peer))
-    for _ in range(_DRAWS):
+    draws, peer_errors = [], defaultdict(list)
+
+    def bounds(typical):
+        return {key: 2 * typical(found) + _SLACK[dtype] for key, found in peer_errors.items()}
+
+    def least():
+        return {key: min(errors[key] for *_, errors in draws) for key in peer_errors}
+
+    while len(draws) < _FEWEST_DRAWS or (
+        len(draws) < _MOST_DRAWS and _misses(least(), bounds(statistics.median))
+    ):
         images = torch.randn(shape).to(device, dtype).float().requires_grad_(input_gradient)
         # Planning its convolutions would take cuDNN longer than running them takes torch.
         with _without_cudnn():
             expected = observe(copy.deepcopy(exact), images.double(), torch.float64)
-        for model, found in ((ours, errors), (peer, peer_errors)):
-            actual = observe(copy.deepcopy(model), images.contiguous(memory_format=layout), dtype)
-            assert actual.keys() == expected.keys()
-            for key, value in expected.items():
-                found[key].append(relative_error(actual[key], value))
-                assert actual[key].isfinite().all(), f"{key} is not finite"
-        bounds = {k: 2 * statistics.median(e) + _SLACK[dtype] for k, e in peer_errors.items()}
-        misses = [
-            f"{key}: {min(errors[key]):.1e}, where {bound:.1e} is allowed"
-            for key, bound in bounds.items()
-            if min(errors[key]) > bound
-        ]
-        if not misses:
-            return
+        given = images.contiguous(memory_format=layout)
+        draws.append((images, expected, _errors(ours, given, dtype, expected)))
+        for key, error in _errors(peer, given, dtype, expected).items():
+            peer_errors[key].append(error)
+
+    misses = _misses(least(), bounds(statistics.median))
+    allowed = {key: _SCATTER * bound for key, bound in bounds(max).items()}
+    rounding = max(bound for key, bound in bounds(max).items() if key.startswith("output"))
+    for images, expected, errors in draws:
+        if not misses and _misses(errors, allowed):
+            flips = _flips(exact, images, expected, rounding)
+            misses = _misses(errors, {key: allowed[key] + flips[key] for key in allowed})
     # Outputs come first, and the last layers' gradients show where a backward fault starts.
     shown = misses if len(misses) <= 16 else [*misses[:8], "...", *misses[-8:]]
-    raise AssertionError(f"{len(misses)} of {len(bounds)} are off:\n" + "\n".join(shown))
+    assert not misses, f"{len(misses)} of {len(allowed)} are off:\n" + "\n".join(shown)
+
+
+def _misses(errors, bounds):
+    return [
+        f"{key}: {errors[key]:.1e}, where {bound:.1e} is allowed"
+        for key, bound in bounds.items()
+        if errors[key] > bound
+    ]

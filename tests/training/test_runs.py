@@ -1,6 +1,5 @@
 """What a run prints and writes."""
 
-import math
 import re
 from pathlib import Path
 
@@ -171,7 +170,10 @@ def test_evaluation_with_no_weights_is_an_error(capsys):
 def test_compile_trains_alike(text):
     assert train(*text, "out=a", "compile=true") == 0
     assert train(*text, "out=b") == 0
-    assert math.isclose(metrics(A)["val/loss"], metrics(B)["val/loss"], rel_tol=0.05)
+    assert train(*text, "out=c", "optim.lr=1e-12") == 0
+    start, ours, theirs = (last(run).state_dict for run in (Path("c"), A, B))
+    moved = [torch.cat([(s[k] - start[k]).flatten() for k in start]) for s in (ours, theirs)]
+    assert (moved[0] - moved[1]).norm() < 0.3 * moved[1].norm()
 
 
 @pytest.mark.slow
