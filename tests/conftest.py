@@ -1,3 +1,4 @@
+import logging
 import shutil
 import sys
 import warnings
@@ -10,6 +11,9 @@ from hydra.core.config_store import ConfigStore
 from tests.ops.emulator import emulate
 from zoo.ops import kernels
 from zoo.ops.runtime import toolkit
+
+# Pytest would give this log a handler, and Dynamo would then describe all that it does.
+logging.getLogger("torch.__trace").propagate = True
 
 
 def pytest_collection_modifyitems(items):

@@ -19,6 +19,7 @@ __getattr__ = exports(
     create_model="zoo.weights.create",
     embed="zoo.weights.embeddings",
     explain="zoo.fusion",
+    fusion="zoo.fusion",
     layers="zoo.layers",
     list_models="zoo.models",
     load="zoo.weights.create",

@@ -7,28 +7,37 @@ from torch import Tensor
 from zoo.ops.checks.harness import Case
 from zoo.ops.checks.images import NONE, RELU, Body, Shape, maps, normed
 from zoo.ops.conv import spatial, stem
-from zoo.ops.conv.convolution import convolve_pending, convolve_relu, convolve_relu_pool, takes_pool
+from zoo.ops.conv.convolution import Folded, convolve, convolve_relu, convolve_relu_pool
 from zoo.ops.conv.depthwise import depthwise_pending
 from zoo.ops.conv.packing import Filters
-from zoo.ops.conv.sources import Residual, Shared, Source
 from zoo.ops.image import max_pool
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import trim_channels
-from zoo.ops.image.norm import Norm, Normed
 from zoo.ops.image.norm_act import norm_act, settle
+from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.image.window import Window, make_window
 
 
+def _given(x: Tensor) -> Pending:
+    return Pending(x, x.shape[1])
+
+
+def _again(y: Pending, width: int) -> Pending:
+    """The input that `y`'s convolution has shared."""
+    assert y.source is not None
+    return Pending(y.source, width)
+
+
 def _layer(
-    x: Source, weight: Tensor, norm: Norm, activation: Activation = NONE, groups: int = 1
-) -> Normed:
+    x: Pending, weight: Tensor, norm: Norm, activation: Activation = NONE, groups: int = 1
+) -> Pending:
     filters = Filters((weight,), groups=groups, shuffle=groups)
-    return convolve_pending(x, filters, (norm,))._replace(activation=activation)
+    return convolve(x, filters, (norm,))._replace(activation=activation)
 
 
 def _pair(activation: Activation) -> Body:
     def body(x: Tensor, w1: Tensor, w2: Tensor, first: Norm, second: Norm) -> Tensor:
-        y = _layer(_layer(x, w1, first, activation), w2, second, RELU)
+        y = _layer(_layer(_given(x), w1, first, activation), w2, second, RELU)
         return trim_channels(settle(y), y.width)
 
     return body
@@ -37,28 +46,27 @@ def _pair(activation: Activation) -> Body:
 def _residuals(
     x: Tensor, shortcut: Tensor, w1: Tensor, w2: Tensor, n1: Norm, n2: Norm
 ) -> list[Tensor]:
-    shared = Shared(Residual(_layer(x, w1, n1), shortcut))
-    y = _layer(shared, w2, n2)
-    return [trim_channels(settle(y), y.width), trim_channels(shared.tensor, n1.width).clone()]
+    y = _layer(_layer(_given(x), w1, n1, RELU)._replace(addend=shortcut, shared=True), w2, n2)
+    again = _again(y, n1.width).x
+    return [trim_channels(settle(y), y.width), trim_channels(again, n1.width).clone()]
 
 
 def _projection(x: Tensor, w1: Tensor, w2: Tensor, n1: Norm, n2: Norm) -> Tensor:
-    shared = Shared(x)
-    main = _layer(shared, w1, n1)
-    return norm_act([main], addend=_layer(shared.tensor, w2, n2), activation=RELU)[0]
+    main = _layer(_given(x)._replace(shared=True), w1, n1)
+    return norm_act([main], addend=_layer(_again(main, x.shape[1]), w2, n2), activation=RELU)[0]
 
 
 def _shuffle_unit(
     left: Tensor, right: Tensor, w1: Tensor, taps: Tensor, w2: Tensor, *norms: Norm
 ) -> list[Tensor]:
-    y = depthwise_pending(_layer(right, w1, norms[0], RELU), taps, 1, norms[1])
+    y = depthwise_pending(_layer(_given(right), w1, norms[0], RELU), taps, 1, norms[1])
     width = left.shape[1]
-    parts = [Normed(left, width), _layer(y, w2, norms[2], RELU, groups=2)]
+    parts = [Pending(left, width), _layer(y, w2, norms[2], RELU, groups=2)]
     return [trim_channels(y, width) for y in norm_act(parts, groups=2, split=[width, width])]
 
 
 def _merged(x: Tensor, w1: Tensor, w2: Tensor, *norms: Norm) -> list[Tensor]:
-    y = convolve_pending(x, Filters((w1, w2)), norms)
+    y = convolve(_given(x), Filters((w1, w2)), norms)
     return norm_act([y], activation=RELU, split=[norm.width for norm in norms])
 
 
@@ -81,7 +89,7 @@ def stem_case(shape: Shape, stride: int, size: Shape, mode: str, window: Window 
     def body(x: Tensor, weight: Tensor, norm: Norm) -> list[Tensor]:
         image, filters = x.detach(), Filters((weight,), (stride, stride), (shape[2] // 2,) * 2)
         if not stem.takes(image, filters):
-            value = convolve_pending(image, filters, (norm,))._replace(activation=RELU)
+            value = convolve(_given(image), filters, (norm,))._replace(activation=RELU)
             y = settle(value) if window is None else max_pool.pool([value], window)
         elif norm.training:
             y = settle(stem.pending(image, filters, (norm,), window)._replace(activation=RELU))
@@ -96,16 +104,15 @@ def stem_case(shape: Shape, stride: int, size: Shape, mode: str, window: Window 
 def spatial_case(inputs: int, outputs: int, size: Shape, mode: str, pools: bool = False) -> Case:
     """A 3×3 convolution, its norm and a ReLU, which take the kernels as a large batch's would."""
 
-    @patch.object(spatial, "_FEWEST_PIXELS", 0)
+    @patch.object(spatial, "FEWEST_PIXELS", 0)
     def body(x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
         filters = Filters((weight,), padding=(1, 1))
         if norm.training:
-            y = settle(convolve_pending(x, filters, (norm,))._replace(activation=RELU))
-        elif pools and takes_pool(x, filters, spatial.POOL):
-            y = convolve_relu_pool(x, filters, norm)
+            y = settle(convolve(_given(x), filters, (norm,))._replace(activation=RELU))
+        elif pools:
+            y = convolve_relu_pool(Folded(_given(x), filters, norm), spatial.POOL)
         else:
-            y = convolve_relu(x, filters, norm)
-            y = max_pool.max_pool2d(y, 2) if pools else y
+            y = convolve_relu(Folded(_given(x), filters, norm)).x
         return trim_channels(y, outputs)
 
     name = f"convolve 3×3 from {inputs} to {outputs} on {size}{', pooled' * pools}"

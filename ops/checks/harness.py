@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from zoo.ops.runtime.backend import cuda_math, kernels
+from zoo.ops.runtime.torch_private import tree_map_only
 
 LAYOUTS = ("contiguous", "channels_last", "sliced", "offset", "transposed")
 

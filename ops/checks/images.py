@@ -8,13 +8,14 @@ from torch import Tensor
 
 from zoo import ops
 from zoo.ops.checks.harness import Case, Draw
-from zoo.ops.conv.convolution import Filters, Shared, convolve, convolve_relu
+from zoo.ops.conv.convolution import Folded, convolve, convolve_relu
 from zoo.ops.conv.depthwise import depthwise, depthwise_pending
+from zoo.ops.conv.packing import Filters
 from zoo.ops.image import max_pool
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import trim_channels
-from zoo.ops.image.norm import Norm, Normed
 from zoo.ops.image.norm_act import norm_act, settle
+from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.image.transpose import in_layout
 from zoo.ops.image.window import make_window
 
@@ -72,8 +73,8 @@ def normed(
     return Case(f"{name} {mode}", function, normal(*shapes), parameters, constants)
 
 
-def pending(x: Tensor, *norms: Norm, activation: Activation = Activation.NONE) -> Normed:
-    return Normed(x, sum([norm.width for norm in norms]) or x.shape[1], norms, activation)
+def pending(x: Tensor, *norms: Norm, activation: Activation = Activation.NONE) -> Pending:
+    return Pending(x, sum([norm.width for norm in norms]) or x.shape[1], norms, activation)
 
 
 def _batch_norm(x: Tensor, n: Norm, relu: bool) -> Tensor:
@@ -134,7 +135,7 @@ def _convolve(
     shuffle: int = 1,
 ) -> Tensor:
     filters = Filters(weights, (stride, stride), (padding, padding), groups, shuffle)
-    return trim_channels(convolve(x, filters), filters.outputs)
+    return trim_channels(convolve(Pending(x, filters.inputs), filters).x, filters.outputs)
 
 
 def _stem(shape: Shape, stride: int, padding: int, width: int) -> Case:
@@ -149,10 +150,13 @@ def _stem(shape: Shape, stride: int, padding: int, width: int) -> Case:
 def _bottleneck(x: Tensor, *rest: Tensor | Norm) -> Tensor:
     filters = [Filters((weight,)) for weight in rest if isinstance(weight, Tensor)]
     norms = [norm for norm in rest if isinstance(norm, Norm)]
-    shared = Shared(x)
-    y = convolve(shared, filters[0])
-    shortcut = shared.tensor if len(norms) == 1 else (shared.tensor, filters[2], norms[1])
-    return convolve_relu(y, filters[1], norms[0], shortcut)
+    y = convolve(Pending(x, x.shape[1], shared=True), filters[0])
+    assert y.source is not None
+    main = Folded(y, filters[1], norms[0])
+    if len(norms) == 1:
+        return convolve_relu(main, shortcut=y.source).x
+    projection = Folded(Pending(y.source, x.shape[1]), filters[2], norms[1])
+    return convolve_relu(main, projection=projection).x
 
 
 def _frozen(op: Body, pattern: str, shape: Shape, learned: bool = False) -> Case:

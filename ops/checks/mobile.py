@@ -12,8 +12,8 @@ from zoo.ops.image.activation import Activation
 from zoo.ops.image.dense_block import extend
 from zoo.ops.image.excite import Excitation, Gate, squeeze_excite
 from zoo.ops.image.layout import trim_channels
-from zoo.ops.image.norm import Norm, Normed
 from zoo.ops.image.norm_act import norm_act, settle
+from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.image.window import make_window
 
 NONE, RELU, RELU6, SILU, HARDSWISH = Activation
@@ -43,10 +43,10 @@ def _depthwise(x: Tensor, weight: Tensor, *norms: Norm, stride: int, kind: Activ
     return trim_channels(y, len(weight))
 
 
-def _offered(x: Tensor, weight: Tensor, norm: Norm, kind: Activation = NONE) -> Normed:
+def _offered(x: Tensor, weight: Tensor, norm: Norm, kind: Activation = NONE) -> Pending:
     """A value that comes with its moments and a stand-in for its slopes."""
     z = depthwise_pending(pending(x), weight, 1, norm)
-    return Normed(z.x, z.width, z.norms, kind, z.sums, z.slopes)
+    return Pending(z.x, z.width, z.norms, kind, z.sums, z.slopes)
 
 
 def _deferred(x: Tensor, weight: Tensor, *norms: Norm, reader: str) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Convolutions recast into the shapes that cuDNN, cuBLAS and our 1×1 kernels run fastest."""
+"""Dense convolutions, each on the route that `choose` gives it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from zoo.ops.conv import dense, packing, patches, pointwise, spatial, stem, tiles
+from zoo.ops.conv.choose import Engine, Epilogue, Route, choose
 from zoo.ops.conv.packing import Filters, Layout
-from zoo.ops.conv.sources import Rectified, Shared, Source, is_pending, stored, tensor_of
-from zoo.ops.conv.tiles import Tiling
-from zoo.ops.image import shuffle
+from zoo.ops.image import max_pool, shuffle
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import (
     new_images,
@@ -23,140 +22,121 @@ from zoo.ops.image.layout import (
     trim_channels,
     wants_gradient,
 )
-from zoo.ops.image.norm import Norm, Normed, add_slabs, coefficients
-from zoo.ops.image.norm_act import backward_kernel, norm_act
+from zoo.ops.image.norm import add_slabs, coefficients
+from zoo.ops.image.norm_act import backward_kernel, settle
+from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.image.window import Window
-from zoo.ops.runtime import side_stream
+from zoo.ops.runtime import side_stream, torch_private
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import compute_dtype, use_kernels
 
-IMAGE_CHANNELS = 4
-_REMAKE_FROM_GROWTH = 4
+
+class Folded(NamedTuple):
+    """`norm(conv(source))`, where the norm is fixed and its weight gets no gradient."""
+
+    source: Pending
+    filters: Filters
+    norm: Norm
 
 
 def _takes_kernels(x: Tensor) -> bool:
     return use_kernels(x) and x.numel() > 0
 
 
-def _suits_tiles(x: Tensor, filters: Filters) -> bool:
-    return filters.pointwise and x.dtype == compute_dtype(x) and tiles.available(x)
+def convolve(source: Pending, filters: Filters, norms: tuple[Norm, ...] = ()) -> Pending:
+    """`norms(conv(source))`, with the norms left to the result's one reader.
+
+    The convolutions' results lie side by side. The kernels pad them to a multiple of 8 channels.
+    """
+    if not _takes_kernels(source.x):
+        return _reference(source, filters, norms)
+    trains = any([norm.training for norm in norms])
+    route = choose(source, filters, Epilogue.MOMENTS if trains else Epilogue.NONE)
+    if route.result is Engine.STEM:
+        return stem.pending(source.x, filters, norms)
+    if route.holds_norms:
+        tilings = (route.forward_tiling, route.backward_tiling)
+        return pointwise.convolve(source, filters, norms, tilings)
+    return _run(route, source, filters, moments=trains)._replace(norms=norms)
 
 
-def convolve(x: Source, filters: Filters) -> Tensor:
-    """The convolutions' results side by side. The kernels pad them to a multiple of 8 channels."""
-    if _takes_kernels(stored(x)):
-        return _run(x, filters)[0]
-    source = shuffle.reference(trim_channels(tensor_of(x), filters.inputs), filters.shuffle)
-    source = source.to(compute_dtype(source))
-    geometry = (filters.stride, filters.padding, 1, filters.groups)
-    return torch.cat(
-        [F.conv2d(source, w.to(source.dtype), None, *geometry) for w in filters.weights], 1
-    )
+def _reference(source: Pending, filters: Filters, norms: tuple[Norm, ...]) -> Pending:
+    settled = settle(source)
+    x = shuffle.reference(trim_channels(settled, filters.inputs), filters.shuffle)
+    x, geometry = x.to(compute_dtype(x)), (filters.stride, filters.padding, 1, filters.groups)
+    y = torch.cat([F.conv2d(x, w.to(x.dtype), None, *geometry) for w in filters.weights], 1)
+    return Pending(y, filters.outputs, norms, source=settled if source.shared else None)
 
 
-def convolve_pending(source: Source, filters: Filters, norms: tuple[Norm, ...]) -> Normed:
-    """`norms(conv(source))`, with the norms left to the result's one reader."""
-    x = stored(source)
-    if stem.takes(source, filters):
-        return stem.pending(x, filters, norms)
-    if not (any([norm.training for norm in norms]) and _takes_kernels(x)):
-        return Normed(convolve(source, filters), filters.outputs, norms)
-    tiling = None
-    if _suits_tiles(x, filters):
-        if (result := pointwise.convolve(source, filters, norms)) is not None:
-            return result
-        if tiles.forward_pays(x, padded(filters.outputs)):
-            tiling = tiles.forward_tiling(x, padded(filters.outputs), adds=False)
-    y, sums = _run(source, filters, forward_tiling=tiling, moments=True)
-    return Normed(y, filters.outputs, norms, sums=sums)
-
-
-def remaker(x: Tensor, filters: Filters) -> Callable[[], Tensor] | None:
-    """A function that repeats `convolve` on the kernels, if the result is large and cheap."""
-    grows = filters.pointwise and filters.outputs >= _REMAKE_FROM_GROWTH * filters.inputs
-    if not grows or x.dtype != compute_dtype(x) or torch.compiler.is_compiling():
+def remaker(source: Pending, filters: Filters) -> Callable[[], Tensor] | None:
+    """A function that repeats the convolution, if its result is large and cheap."""
+    if not (source.settled and _takes_kernels(source.x)):
         return None
-    if not _takes_kernels(x):
-        return None
-    if tiles.available(x) and tiles.backward_tiling(x, padded(filters.outputs), pending=False):
-        return None  # That kernel keeps the result anyway.
+    route = choose(source, filters)
 
     def remake() -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            return _run(x, filters)[0]
+        with torch.autocast(source.x.device.type, enabled=False):
+            return _run(route, source, filters).x
 
-    return remake
-
-
-def can_fold(norm: Norm) -> bool:
-    return not norm.training and not wants_gradient(norm.weight)
+    return remake if route.remakes else None
 
 
-Shortcut = Tensor | tuple[Source, Filters, Norm] | None
+def convolve_relu(
+    main: Folded,
+    *,
+    shortcut: Tensor | None = None,
+    projection: Folded | None = None,
+    leaves_mask: bool = False,
+) -> Pending:
+    """`relu(main + shortcut)` or `relu(main + projection)`, in the convolution's epilogue.
 
-
-def convolve_relu(x: Source, filters: Filters, norm: Norm, shortcut: Shortcut = None) -> Tensor:
-    """`relu(norm(conv(x)) + shortcut)` in one cuDNN call, for norms that `can_fold`.
-
-    The shortcut is a tensor, or another input, convolution and norm, whose bias gets no gradient.
+    The projection's bias gets no gradient. With `leaves_mask`, the result's first reader is a 1×1
+    convolution, whose kernel may be left to mask the gradient.
     """
-    if shortcut is None and stem.takes(x, filters):
-        return stem.applied(stored(x), filters, (norm,), Activation.RELU)
-    if _takes_kernels(stored(x)):
-        return _run_folded(x, filters, norm, shortcut, masks=True)
-    addend = None
-    if isinstance(shortcut, Tensor):
-        addend = Normed(shortcut, norm.width)
-    elif shortcut is not None:
-        addend = Normed(convolve(*shortcut[:2]), norm.width, shortcut[2:])
-    main = Normed(convolve(x, filters), norm.width, (norm,))
-    return norm_act([main], addend=addend, activation=Activation.RELU)[0]
-
-
-def takes_pool(source: Source, filters: Filters, window: Window) -> bool:
-    """Whether `convolve_relu_pool` can stand in for `convolve_relu` and that max pool."""
-    x = stored(source)
-    if window != spatial.POOL or not _takes_kernels(x) or min(x.shape[2:]) < 2:
-        return False
-    geometry = (filters.weights[0].shape[2:], filters.stride, filters.padding)
-    return spatial.passes(x, padded(filters.outputs), *geometry).result
-
-
-def convolve_relu_pool(x: Source, filters: Filters, norm: Norm) -> Tensor:
-    return _run(x, filters, _folding(stored(x), norm), norm.bias, relu=True, pools=True)[0]
-
-
-def convolve_rectified(
-    x: Source, filters: Filters, norm: Norm, shortcut: Shortcut = None
-) -> Tensor | Rectified:
-    """`convolve_relu` for a 1×1 convolution to read, whose kernel masks the gradient."""
-    like = stored(x)
-    suits = _takes_kernels(like) and tiles.available(like) and not stem.takes(x, filters)
-    if not suits or wants_gradient(norm.bias):
-        return convolve_relu(x, filters, norm, shortcut)
-    y = _run_folded(x, filters, norm, shortcut, masks=False)
-    return Rectified(y) if y.requires_grad else y
-
-
-def _run_folded(x: Source, filters: Filters, norm: Norm, shortcut: Shortcut, masks: bool) -> Tensor:
-    like = stored(x)
+    source, filters, norm = main
+    like = source.x
+    if not _takes_kernels(like):
+        y = _reference(source, filters, (norm,))
+        if projection is not None:
+            shortcut = settle(_reference(*projection[:2], (projection.norm,)))
+        rectified = settle(y._replace(activation=Activation.RELU, addend=shortcut))
+        return Pending(rectified, y.width, source=y.source)
+    adds = shortcut is not None or projection is not None
+    route = choose(source, filters, Epilogue.ADD_RELU if adds else Epilogue.RELU)
+    if route.result is Engine.STEM:
+        return Pending(stem.applied(like, filters, (norm,), Activation.RELU), norm.width)
     affine = _folding(like, norm)
-    if isinstance(shortcut, Tensor):
+    if shortcut is not None:
         shortcut = pad_channels(shortcut.to(compute_dtype(like)))
-    elif shortcut is not None:
-        other = _folding(like, shortcut[2])
+    if projection is not None:
+        other = _folding(like, projection.norm)
         affine = torch.stack([affine[0], affine[1] + other[1]])
-        shortcut = _run(shortcut[0], shortcut[1], other)[0]
-    return _run(x, filters, affine, norm.bias, shortcut, relu=True, masks=masks)[0]
+        other_route = choose(*projection[:2], Epilogue.SCALED)
+        shortcut = _run(other_route, *projection[:2], other).x
+    masks = not (leaves_mask and tiles.available(like)) or wants_gradient(norm.bias)
+    y = _run(route, source, filters, affine, norm.bias, shortcut, relu=True, masks=masks)
+    return y._replace(unmasked=not masks and y.x.requires_grad)
+
+
+def convolve_relu_pool(main: Folded, window: Window) -> Tensor:
+    """`max_pool(relu(main))`. The 3×3 kernel has one pool of its own."""
+    source, filters, norm = main
+    fits = window == spatial.POOL and _takes_kernels(source.x) and min(source.x.shape[2:]) > 1
+    if fits and (route := choose(source, filters, Epilogue.RELU)).result is Engine.SPATIAL:
+        affine = _folding(source.x, norm)
+        return _run(route, source, filters, affine, norm.bias, relu=True, pools=True).x
+    y = convolve(source, filters, (norm,))._replace(activation=Activation.RELU)
+    return max_pool.pool([y], window)
 
 
 def _folding(like: Tensor, norm: Norm) -> Tensor:
     return coefficients(
-        [Normed(like.new_empty((0, padded(norm.width), 1, 1)), norm.width, (norm,))]
+        [Pending(like.new_empty((0, padded(norm.width), 1, 1)), norm.width, (norm,))]
     )
 
 
 class _Call(NamedTuple):
+    route: Route
     layout: Layout
     stride: list[int]
     padding: list[int]
@@ -166,11 +146,7 @@ class _Call(NamedTuple):
     masks_input: bool
     #: Whether the input has later readers, who get it as one more result.
     shares_input: bool
-    #: For the passes that our 1×1 kernels take.
-    forward: Tiling | None
-    backward: Tiling | None
-    #: For our 3×3 kernels: their passes, and whether the first takes moments or pools.
-    spatial: spatial.Passes
+    #: Whether the 3×3 kernel takes the result's moments, and whether it pools.
     moments: bool
     pools: bool
     differentiable: bool
@@ -179,66 +155,59 @@ class _Call(NamedTuple):
 
 
 def _run(
-    source: Source,
+    route: Route,
+    source: Pending,
     filters: Filters,
     affine: Tensor | None = None,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     relu: bool = False,
     masks: bool = False,
-    forward_tiling: Tiling | None = None,
     moments: bool = False,
     pools: bool = False,
-) -> tuple[Tensor, Tensor | None]:
-    """The result, and its `moments` if they are wanted and one of our kernels makes it."""
-    x, size = stored(source), list(filters.weights[0].shape[2:])
-    dtype, stride, padding = compute_dtype(x), list(filters.stride), list(filters.padding)
-    filters.require_input(x)
+) -> Pending:
+    """The result, with its `moments` if they are wanted and one of our kernels makes it."""
+    dtype, stride, padding = compute_dtype(source.x), list(filters.stride), list(filters.padding)
+    filters.require_input(source.x)
     if affine is not None and affine.shape[1] != padded(filters.outputs):
         raise ValueError(f"The norm does not have the convolution's {filters.outputs} channels.")
-    is_image = x.shape[1] <= IMAGE_CHANNELS
-    backward_tiling = None
-    if wants_gradient(*filters.weights) and not is_image and _suits_tiles(x, filters):
-        backward_tiling = tiles.backward_tiling(x, padded(filters.outputs), is_pending(source))
     # A compiled graph may not change a gradient in place, and sums gradients well enough itself.
-    shares = isinstance(source, Shared) and source.private and not torch.compiler.is_compiling()
-    shares = shares and (
-        backward_tiling is not None or dense.is_product(dtype, size, stride, padding)
-    )
-    value = source.value if isinstance(source, Shared) else source
-    masks_input = backward_tiling is not None and isinstance(value, Rectified)
-    masks_input = masks_input and (shares or not isinstance(source, Shared))
-    x = x if masks_input else tensor_of(source)
-    cuts = patches.Patches()
-    if is_image and stride[0] == stride[1] and residual is None and not wants_gradient(x):
-        x, cuts = patches.cut(x, dtype, size, stride[0], padding)
-        stride, padding, forward_tiling = [1, 1], [0, 0], None
+    shares = source.shared and route.adds_gradients and not torch.compiler.is_compiling()
+    # The later readers get this op's view of the input, which must have the input's dtype.
+    shares = shares and source.x.dtype == dtype
+    masks_input = source.unmasked and route.backward_tiling is not None
+    masks_input = masks_input and (shares or not source.shared)
+    x = settled = source.x if masks_input else settle(source)
+    if route.patches is not None:
+        x = patches.cut(x, dtype, route.patches, list(filters.weights[0].shape[2:]), padding)
+        stride, padding = [1, 1], [0, 0]
     else:
         x = pad_channels(x.to(dtype)).contiguous(memory_format=torch.channels_last)
     shares = shares and wants_gradient(x)
-    # A residual is handed dy itself, which a `Shared` reader then changes in place.
-    alone = residual is None or backward_tiling is not None
+    # A residual is handed dy itself, which a reader of a shared value then changes in place.
+    alone = residual is None or route.backward_tiling is not None
     weights, join = side_stream.awaited(filters.weights) if alone else (filters.weights, None)
     call = _Call(
-        filters.layout(x.shape[1], cuts),
+        route,
+        filters.layout(x.shape[1], route.patches or patches.Patches()),
         stride,
         padding,
         relu,
         masks,
         masks_input,
         shares,
-        forward_tiling,
-        backward_tiling,
-        spatial.passes(x, padded(filters.outputs), size, stride, padding),
         moments,
         pools,
         wants_gradient(x, bias, *weights),
         join,
     )
-    results = _Convolve.apply(call, x, affine, bias, residual, *weights)
-    if shares and isinstance(source, Shared):
-        source.value = results[1]
-    return results[0], results[-1] if len(results) > 1 + shares else None
+    y, *more = _Convolve.apply(call, x, affine, bias, residual, *weights)
+    again = more[0] if shares else settled if source.shared else None
+    return Pending(y, filters.outputs, sums=more[-1] if len(more) > shares else None, source=again)
+
+
+def _library(call: _Call, packed: Tensor, engine: Engine) -> dense.Dense:
+    return dense.Dense(packed, call.stride, call.padding, engine is Engine.CUBLAS)
 
 
 def _through_relu(dy: Tensor, y: Tensor, summed: bool) -> tuple[Tensor, Tensor | None]:
@@ -276,28 +245,26 @@ class _Convolve(torch.autograd.Function):
         filters = call.layout["packed_shape"][0]
         shift = x.new_empty(filters) if call.relu else None
         packed = packing.pack(weights, call.layout, x, affine, shift)
-        product, more = (
-            dense.Dense(packed, call.stride, call.padding),
-            [x] if call.shares_input else [],
-        )
-        sums = None
+        route, sums, more = call.route, None, [x] if call.shares_input else []
         choices: Sequence[Tensor] = ()
-        if call.forward is not None:
-            y, sums = pointwise.forward(x, packed, call.forward)
+        if route.forward_tiling is not None:
+            y, sums = pointwise.forward(x, packed, route.forward_tiling)
         elif call.pools and shift is not None:
             y, choices = spatial.rectify_and_pool(x, packed, shift, call.differentiable)
-        elif call.spatial.result and residual is None:
+        elif route.result is Engine.SPATIAL:
             y, sums = spatial.convolve(x, packed, shift, call.moments)
         elif shift is None:
-            y = product.forward(x)
+            y = _library(call, packed, route.result).forward(x)
         else:
-            y = dense.convolution_relu(x, shift, residual, *product)
+            y = dense.convolution_relu(x, shift, residual, packed, call.stride, call.padding)
         if sums is not None:
             ctx.mark_non_differentiable(sums)
             more.append(sums)
         y = patches.with_channels(y, filters // call.layout["copies"])
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
+            # Autograd forbids changing in place a view that a function has made.
+            y = y.detach() if torch_private.is_view(y) else y
         ctx.call = call
         ctx.needs_input, ctx.adds = x.requires_grad, residual is not None
         ctx.needs_weights = any([weight.requires_grad for weight in weights])
@@ -310,7 +277,7 @@ class _Convolve(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, dy: Tensor | None, *more: Any) -> tuple[Tensor | None, ...]:
         x, packed, affine, y, taps, mask, *weights = ctx.saved_tensors
-        call, dx, dbias = ctx.call, None, None
+        call, route, dx, dbias = ctx.call, ctx.call.route, None, None
         others = more[0] if call.shares_input else None
         if dy is None:
             if call.masks_input and others is not None:
@@ -319,34 +286,34 @@ class _Convolve(torch.autograd.Function):
         dy = dy.contiguous(memory_format=torch.channels_last)
         if call.pools:
             dy, dbias = spatial.unpool(dy, x, taps, mask, ctx.needs_bias)
-        if y is not None and (call.backward is None or ctx.adds or ctx.needs_bias):
+        if y is not None and (route.backward_tiling is None or ctx.adds or ctx.needs_bias):
             dy, dbias = _through_relu(dy, y, ctx.needs_bias)
             y = None
         if dbias is not None:
             dbias = dbias[: sum(call.layout["filters"])]
         gradients: list[Any] = [None] * len(weights)
-        if call.backward is not None:
+        if route.backward_tiling is not None:
             activation = Activation.RELU if call.masks_input else Activation.NONE
             dx, terms = pointwise.backward(
-                dy, x, packed, call.backward, others, y=y, activation=activation.value
+                dy, x, packed, route.backward_tiling, others, y=y, activation=activation.value
             )
             gradients = pointwise.weight_gradients(
                 x, terms, weights, call.layout, call.join, affine
             )
             return None, dx, None, dbias, dy if ctx.adds else None, *gradients
-        product = dense.Dense(packed, call.stride, call.padding)
-        if ctx.needs_input and call.spatial.input:
+        if ctx.needs_input and route.input_gradient is Engine.SPATIAL:
             dx = spatial.input_gradient(dy, packed)
         elif ctx.needs_input:
-            dx = product.input_gradient(dy, x, others)
+            dx = _library(call, packed, route.input_gradient).input_gradient(dy, x, others)
         if ctx.needs_weights:
             gradients = [torch.empty_like(weight) for weight in weights]
 
             def fill() -> None:
-                if call.spatial.weight:
+                if route.weight_gradient is Engine.SPATIAL:
                     gradient = spatial.weight_sums(dy, x)
                 else:
-                    gradient = product.weight_gradient(patches.with_channels(dy, len(packed)), x)
+                    library = _library(call, packed, route.weight_gradient)
+                    gradient = library.weight_gradient(patches.with_channels(dy, len(packed)), x)
                 packing.unpack(gradient, gradients, call.layout, x.dtype, affine)
 
             used = [dy, x, packed, *gradients, *([] if affine is None else [affine])]

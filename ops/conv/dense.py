@@ -13,9 +13,11 @@ class Dense(NamedTuple):
     weight: Tensor
     stride: list[int]
     padding: list[int]
+    #: Whether cuBLAS runs it, as a product of matrices.
+    product: bool = False
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._is_product():
+        if self.product:
             return _as_images(_rows(x) @ self.weight.flatten(1).T, x)
         return F.conv2d(x, self.weight, None, self.stride, self.padding)
 
@@ -25,17 +27,14 @@ class Dense(NamedTuple):
             addend = addend.contiguous(memory_format=torch.channels_last)
             _rows(addend).addmm_(_rows(dy), self.weight.flatten(1))
             return addend
-        if self._is_product():
+        if self.product:
             return _as_images(_rows(dy) @ self.weight.flatten(1), x)
         return self._backward(dy, x, 0)
 
     def weight_gradient(self, dy: Tensor, x: Tensor) -> Tensor:
-        if self._is_product():
+        if self.product:
             return wide_product(_rows(dy).T, _rows(x))[:, :, None, None]
         return self._backward(dy, x, 1)
-
-    def _is_product(self) -> bool:
-        return is_product(self.weight.dtype, list(self.weight.shape[2:]), self.stride, self.padding)
 
     def _backward(self, dy: Tensor, x: Tensor, which: int) -> Tensor:
         wanted = [which == 0, which == 1, False]
@@ -44,14 +43,13 @@ class Dense(NamedTuple):
         )[which]
 
 
-def is_product(dtype: torch.dtype, size: list[int], stride: list[int], padding: list[int]) -> bool:
-    """Whether cuBLAS stands in: it is as fast as cuDNN, and needs no search for an algorithm.
+def has_products(dtype: torch.dtype) -> bool:
+    """Whether cuBLAS stands in for a 1×1: it is as fast as cuDNN, and needs no search.
 
     It doesn't in float32, or where it would sum in float16, since convolutions obey neither its
     TF32 switch nor that one.
     """
-    pointwise = max(*size, *stride) == 1 and max(padding) == 0
-    return pointwise and dtype != torch.float32 and not _sums_in_float16(dtype)
+    return dtype != torch.float32 and not _sums_in_float16(dtype)
 
 
 @torch.compiler.assume_constant_result

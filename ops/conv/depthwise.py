@@ -18,8 +18,6 @@ from zoo.ops.image.layout import (
     wants_gradient,
 )
 from zoo.ops.image.norm import (
-    Norm,
-    Normed,
     Spans,
     add_slabs,
     coefficients,
@@ -30,7 +28,8 @@ from zoo.ops.image.norm import (
     slopes_from,
     spans_of,
 )
-from zoo.ops.image.norm_act import backward_kernel, forward_kernel, reads_input, take_slopes
+from zoo.ops.image.norm_act import finish_gradient, forward_kernel, reads_input, take_slopes
+from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.runtime import side_stream
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import compute_dtype, use_kernels
@@ -51,11 +50,11 @@ def depthwise_conv3x3(x: Tensor, weight: Tensor, stride: int = 1) -> Tensor:
     """
     require_images(x)
     require_like(x, (x.shape[1], 1, 3, 3), weight=weight)
-    return restore(depthwise(Normed(x, x.shape[1]), weight, stride), x)
+    return restore(depthwise(Pending(x, x.shape[1]), weight, stride), x)
 
 
 def depthwise(
-    source: Normed,
+    source: Pending,
     weight: Tensor,
     stride: int,
     norm: Norm | None = None,
@@ -68,19 +67,19 @@ def depthwise(
     return _run(source, weight, stride, norm, activation, pending=False).x
 
 
-def depthwise_pending(source: Normed, weight: Tensor, stride: int, norm: Norm | None) -> Normed:
+def depthwise_pending(source: Pending, weight: Tensor, stride: int, norm: Norm | None) -> Pending:
     """The same with its norm left pending, and its moments taken, for a reader that applies it."""
     return _run(source, weight, stride, norm, Activation.NONE, pending=True)
 
 
 def _run(
-    source: Normed,
+    source: Pending,
     weight: Tensor,
     stride: int,
     norm: Norm | None,
     activation: Activation,
     pending: bool,
-) -> Normed:
+) -> Pending:
     width, size, dtype = source.width, weight.shape[-1], compute_dtype(source.x)
     require_like(source.x, (width, 1, size, size), weight=weight)
     if size not in SIZES:
@@ -91,18 +90,18 @@ def _run(
     if not use_kernels(source.x) or source.x.numel() == 0:
         x = source.reference().to(dtype)
         z = F.conv2d(x, weight.to(dtype), None, stride, size // 2, groups=width)
-        result = Normed(z, width, norms, activation)
-        return result if pending else Normed(result.reference().to(dtype), width)
+        result = Pending(z, width, norms, activation)
+        return result if pending else Pending(result.reference().to(dtype), width)
 
     if source.x.dtype != dtype:
-        source = Normed(source.x.to(dtype), width, source.norms, source.activation)
+        source = Pending(source.x.to(dtype), width, source.norms, source.activation)
     source = source.for_kernels()
     x, affine = source.x, None if source.settled else coefficients([source])
     z = new_images(x, size=[(side + stride - 1) // stride for side in x.shape[2:]])
     geometry = _geometry(x, weight, stride, source.activation)
     training = norm is not None and norm.training
     sums = _new_sums(x, geometry) if training else None
-    result = Normed(z, width, () if pending else norms, activation, sums)
+    result = Pending(z, width, () if pending else norms, activation, sums)
     parameters = parameters_of([source, result])
     output_affine = None if result.settled or training else coefficients([result])
     # What is fixed is applied while storing, unless a gradient needs z itself.
@@ -126,13 +125,13 @@ def _run(
     spans, offers = spans_of([source]), pending and training and not torch.compiler.is_compiling()
     defers = spans.any_training and source.slopes is not None
     (weight,), join = side_stream.awaited((weight,))
-    fusion = _Fusion(
+    call = _DepthwiseCall(
         geometry, spans, spans_of([result]), activation, finished, defers, offers, join
     )
     y, *stand_in = _Depthwise.apply(
-        fusion, z, affine, output_affine, x, source.slopes if defers else None, weight, *parameters
+        call, z, affine, output_affine, x, source.slopes if defers else None, weight, *parameters
     )
-    return Normed(y, width, norms, activation, sums, *stand_in) if pending else Normed(y, width)
+    return Pending(y, width, norms, activation, sums, *stand_in) if pending else Pending(y, width)
 
 
 def _geometry(x: Tensor, weight: Tensor, stride: int, activation: Activation) -> dict[str, int]:
@@ -153,7 +152,7 @@ def _new_sums(x: Tensor, geometry: dict[str, int]) -> Tensor:
     return x.new_empty((geometry["slabs"], 2, x.shape[1]), dtype=torch.float64)
 
 
-class _Fusion(NamedTuple):
+class _DepthwiseCall(NamedTuple):
     geometry: dict[str, int]
     spans: Spans
     output_spans: Spans
@@ -173,7 +172,7 @@ class _Depthwise(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        fusion: _Fusion,
+        call: _DepthwiseCall,
         z: Tensor,
         affine: Tensor | None,
         output_affine: Tensor | None,
@@ -183,15 +182,15 @@ class _Depthwise(torch.autograd.Function):
         *parameters: Tensor | None,
     ) -> tuple[Tensor, ...]:
         needed = learned(parameters)
-        count = 2 * len(fusion.spans.starts)
-        ctx.fusion, ctx.needed, ctx.output_needed = fusion, needed[:count], needed[count:]
-        reads_z = fusion.offers or fusion.output_activation is not Activation.NONE
-        kept = z if reads_z or reads_input(fusion.output_spans, ctx.output_needed) else None
+        count = 2 * len(call.spans.starts)
+        ctx.call, ctx.needed, ctx.output_needed = call, needed[:count], needed[count:]
+        reads_z = call.offers or call.output_activation is not Activation.NONE
+        kept = z if reads_z or reads_input(call.output_spans, ctx.output_needed) else None
         ctx.save_for_backward(x, weight, kept, affine, output_affine)
-        if fusion.offers:
+        if call.offers:
             ctx.set_materialize_grads(False)
             return z.detach(), new_slopes(z)
-        if fusion.finished:
+        if call.finished:
             return (z.detach(),)
         y = new_images(z)
         forward_kernel(
@@ -199,7 +198,7 @@ class _Depthwise(torch.autograd.Function):
             x=[z],
             y=[y],
             affine=output_affine,
-            activations=[fusion.output_activation.value],
+            activations=[call.output_activation.value],
             rows=pixels(z),
         )
         return (y,)
@@ -210,7 +209,7 @@ class _Depthwise(torch.autograd.Function):
         ctx: Any, dy: Tensor, given_slopes: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:
         x, weight, z, affine, output_affine = ctx.saved_tensors
-        geometry, spans, output_spans, activation, _, defers, offers, join = ctx.fusion
+        geometry, spans, output_spans, activation, _, defers, offers, join = ctx.call
         slopes = output_slopes = None
         if output_spans.any_training or any(ctx.output_needed):
             output_slopes = take_slopes(dy, z, None, output_affine, output_spans, activation)
@@ -237,18 +236,8 @@ class _Depthwise(torch.autograd.Function):
         side_stream.run(lambda: add_slabs(weight_sums, dweight), [weight_sums, dweight], join)
         if summed:
             slopes = slopes_from(sums, affine, spans)
-        if spans.any_training and not defers:
-            gated, dx = dx, new_images(x)
-            backward_kernel(
-                x.dtype,
-                dy=[gated],
-                x=[x],
-                dx=[dx],
-                affine=affine,
-                slopes=slopes,
-                rows=pixels(x),
-                channels=x.shape[1],
-            )
+        if slopes is not None and spans.any_training and not defers:
+            dx = finish_gradient(dx, x, slopes, affine)
         first = parameter_gradients(slopes, spans, ctx.needed)
         second = parameter_gradients(output_slopes, output_spans, ctx.output_needed)
         gradients = dx, slopes if defers else None, dweight[: weight.shape[0]]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from zoo.ops.conv.dense import wide_product
 from zoo.ops.image.layout import wants_gradient
+from zoo.ops.runtime import torch_private
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import compute_dtype, use_kernels
 
@@ -24,7 +25,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     rows = x.to(dtype).reshape(-1, x.shape[-1])
     link = _Parameters.apply(rows.detach(), weight, bias)
     if weight.dtype != dtype and not torch.compiler.is_compiling():
-        link.grad_fn._set_sequence_nr(0)  # Autograd runs the lowest number last.
+        torch_private.run_last(link.grad_fn)
     y = _Product.apply(rows, weight.detach().to(dtype), bias.detach().to(dtype), link)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], -1)
 

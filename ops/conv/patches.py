@@ -6,6 +6,7 @@ a patch is wide enough to give several neighbouring outputs at once. In channels
 by side in any case, so the result needs no rearranging.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -34,24 +35,29 @@ class Patches(NamedTuple):
         ]
 
 
-def _choose(channels: int, filter_size: list[int], stride: int, output_width: int) -> Patches:
+def _output_size(x: Tensor, size: list[int], stride: int, padding: Sequence[int]) -> list[int]:
+    sides = zip(x.shape[2:], size, padding, strict=True)
+    return [(side + 2 * margin - taps) // stride + 1 for side, taps, margin in sides]
+
+
+def choose(x: Tensor, filter_size: list[int], stride: int, padding: Sequence[int]) -> Patches:
+    output_size = _output_size(x, filter_size, stride, padding)
+    if min(output_size) < 1:
+        raise ValueError(f"A {filter_size} filter does not fit in a {tuple(x.shape[2:])} image.")
     for copies in (4, 2):
         width = filter_size[1] + (copies - 1) * stride
         for height in (filter_size[0], stride):
-            if output_width % copies == 0 and channels * height * width <= _DEEPEST:
+            if output_size[1] % copies == 0 and x.shape[1] * height * width <= _DEEPEST:
                 return Patches((height, width), copies, stride)
     return Patches((stride, stride), 1, stride)
 
 
 def cut(
-    x: Tensor, dtype: torch.dtype, filter_size: list[int], stride: int, padding: list[int]
-) -> tuple[Tensor, Patches]:
+    x: Tensor, dtype: torch.dtype, patches: Patches, filter_size: list[int], padding: list[int]
+) -> Tensor:
     """The patches of `x` for such a convolution. They carry no gradient."""
-    sides = zip(x.shape[2:], filter_size, padding, strict=True)
-    height, width = [(side + 2 * margin - taps) // stride + 1 for side, taps, margin in sides]
-    if min(height, width) < 1:
-        raise ValueError(f"A {filter_size} filter does not fit in a {tuple(x.shape[2:])} image.")
-    patches = _choose(x.shape[1], filter_size, stride, width)
+    stride = patches.stride
+    height, width = _output_size(x, filter_size, stride, padding)
     down, across = patches.taps(filter_size)
     size = [height + down - 1, width // patches.copies + across - 1]
     depth = (x.shape[1] * patches.size[0] * patches.size[1] + 15) // 16 * 16
@@ -68,7 +74,7 @@ def cut(
         padding=padding,
         channels=x.shape[1],
     )
-    return y, patches
+    return y
 
 
 def with_channels(x: Tensor, channels: int) -> Tensor:

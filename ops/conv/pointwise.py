@@ -12,16 +12,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from zoo.ops.conv import packing, tiles
+from zoo.ops.conv import packing
 from zoo.ops.conv.packing import Filters, Layout
 from zoo.ops.conv.patches import Patches
-from zoo.ops.conv.sources import Residual, Shared, Source, is_pending, stored, tensor_of
 from zoo.ops.conv.tiles import Tiling
 from zoo.ops.image.activation import Activation
-from zoo.ops.image.layout import new_images, pad_channels, padded, pixels, require_like
+from zoo.ops.image.layout import new_images, pad_channels, pixels, require_like
 from zoo.ops.image.norm import (
-    Norm,
-    Normed,
     Spans,
     coefficients,
     learned,
@@ -31,7 +28,8 @@ from zoo.ops.image.norm import (
     slopes_from,
     spans_of,
 )
-from zoo.ops.image.norm_act import backward_kernel
+from zoo.ops.image.norm_act import finish_gradient, settle
+from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.runtime import side_stream
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.binding import Kernel
@@ -90,43 +88,31 @@ def weight_gradients(
     return gradients
 
 
-def _applies(value: Normed) -> bool:
-    """Whether the kernels can apply a value's norms and activation."""
+def _applies(value: Pending) -> bool:
+    """Whether the kernels can finish a value. For later readers they store only a sum."""
     training = len(value.norms) > 0 and all([norm.training for norm in value.norms])
-    return training and value.activation.masked
+    return training and value.activation.masked and (value.addend is not None or not value.shared)
 
 
-def _pending(source: Source, width: int) -> tuple[Normed, Tensor | None]:
-    """What the kernels are to finish, and its addend. Whatever they can't is computed now."""
-    shared = isinstance(source, Shared)
-    value = source.value if isinstance(source, Shared) else source
-    if isinstance(value, Normed) and not shared and _applies(value):
-        return value.for_kernels(), None
-    private = not isinstance(source, Shared) or source.private
-    if isinstance(value, Residual) and private and value.main.activation is Activation.NONE:
-        main = value.main._replace(activation=value.activation)
-        if _applies(main):
-            return main.for_kernels(), pad_channels(value.shortcut)
-    return Normed(pad_channels(tensor_of(source)), width), None
+def adds(source: Pending) -> bool:
+    """Whether the forward kernel would add a shortcut while loading."""
+    return source.addend is not None and _applies(source)
 
 
-def convolve(source: Source, filters: Filters, norms: tuple[Norm, ...]) -> Normed | None:
-    """The pending result, or None where the libraries' kernels are the faster."""
-    like, outputs = stored(source), padded(filters.outputs)
-    backward_tiling = tiles.backward_tiling(like, outputs, is_pending(source))
-    if backward_tiling is None:
-        return None
-    filters.require_input(like)
-    value, addend = _pending(source, filters.inputs)
-    x = value.x
+def convolve(
+    source: Pending, filters: Filters, norms: tuple[Norm, ...], tilings: tuple[Any, Any]
+) -> Pending:
+    """`norms(conv(source))`, in the tilings of the forward and the backward pass."""
+    filters.require_input(source.x)
+    settled = None if _applies(source) else settle(source)
+    value = (source if settled is None else Pending(settled, filters.inputs)).for_kernels()
+    x, addend = value.x, None if value.addend is None else pad_channels(value.addend)
     require_like(x, x.shape, residual=addend)
-    shares = isinstance(source, Shared) and source.private
-    shares = shares and (addend is not None or x.requires_grad)
+    shares = source.shared and (addend is not None or x.requires_grad)
     weights, join = side_stream.awaited(filters.weights)
     call = _Call(
         filters.layout(x.shape[1], Patches()),
-        tiles.forward_tiling(x, outputs, addend is not None),
-        backward_tiling,
+        *tilings,
         spans_of([value]),
         value.activation,
         shares,
@@ -136,9 +122,8 @@ def convolve(source: Source, filters: Filters, norms: tuple[Norm, ...]) -> Norme
     y, sums, slopes, *view = _Pointwise.apply(
         call, x, value.slopes, addend, affine, *parameters_of([value]), *weights
     )
-    if shares and isinstance(source, Shared):
-        source.value = view[0]
-    return Normed(y, filters.outputs, norms, sums=sums, slopes=slopes)
+    again = view[0] if shares else settled if source.shared else None
+    return Pending(y, filters.outputs, norms, sums=sums, slopes=slopes, source=again)
 
 
 class _Call(NamedTuple):
@@ -218,11 +203,7 @@ class _Pointwise(torch.autograd.Function):
         if sums is not None:
             slopes = slopes_from(sums, affine, call.spans)
             if not ctx.hands_slopes:
-                dx = new_images(x)
-                shape = {"rows": pixels(x), "channels": x.shape[1]}
-                backward_kernel(
-                    x.dtype, dy=[masked], x=[x], dx=[dx], affine=affine, slopes=slopes, **shape
-                )
+                dx = finish_gradient(masked, x, slopes, affine)
         gradients: list[Any] = [None] * len(weights)
         if dy is not None and any(learned(weights)):
             gradients = weight_gradients(x, weight_sums, weights, call.layout, call.join)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from zoo.ops.conv import tiles
-from zoo.ops.image.layout import new_images, new_sums, pixels
+from zoo.ops.image.layout import new_images, new_sums, padded, pixels
 from zoo.ops.image.max_pool import unpool_kernel
 from zoo.ops.image.norm import add_slabs
 from zoo.ops.image.norm_act import backward_kernel, new_mask
@@ -28,7 +28,7 @@ _DEPTH, _STRIP, _CHUNK, _WIDEST, _MOST_PIXELS = 64, 56, 96, 238, 1 << 29
 # The share of the forward kernel's products that must not be padding.
 _LEAST_FILL = 0.7
 # With less work, a block mostly loads its weights or stores its sums.
-_FEWEST_PIXELS, _FEWEST_STEPS, _FEWEST_CHUNKS = 50_000, 4, 12
+FEWEST_PIXELS, _FEWEST_STEPS, _FEWEST_CHUNKS = 50_000, 4, 12
 
 
 class Passes(NamedTuple):
@@ -40,11 +40,11 @@ class Passes(NamedTuple):
 
 
 def passes(x: Tensor, outputs: int, *geometry: Sequence[int]) -> Passes:
-    """`geometry` is the filter's size, stride and padding. Channels count with their padding."""
+    """`geometry` is the filter's size, stride and padding. `outputs` counts with its padding."""
     same = [list(pair) for pair in geometry] == [[3, 3], [1, 1], [1, 1]]
-    if not (same and tiles.available(x) and _FEWEST_PIXELS <= pixels(x) < _MOST_PIXELS):
+    if not (same and tiles.available(x) and FEWEST_PIXELS <= pixels(x) < _MOST_PIXELS):
         return Passes()
-    _, inputs, _, width = x.shape
+    inputs, width = padded(x.shape[1]), x.shape[3]
     parts = ((inputs, _DEPTH), (outputs, _DEPTH), (width, _STRIP))
     full = prod([size / part / _count(size, part) for size, part in parts]) >= _LEAST_FILL
     weight = min(inputs, outputs) <= _DEPTH and width <= _WIDEST

@@ -14,8 +14,6 @@ from zoo.ops.conv.packing import Filters
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import new_channels_last, padded, wants_gradient
 from zoo.ops.image.norm import (
-    Norm,
-    Normed,
     Spans,
     coefficients,
     learned,
@@ -25,6 +23,7 @@ from zoo.ops.image.norm import (
     slopes_from,
     spans_of,
 )
+from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.image.window import Window
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import compute_dtype, use_kernels
@@ -42,9 +41,9 @@ _WARPS, _UNIT, _STRIP = 4, 16, 112
 _FEWEST_STEPS = 4
 
 
-def takes(x: Any, filters: Filters) -> bool:
+def takes(x: Tensor, filters: Filters) -> bool:
     """Whether the kernels run this convolution. They give the image no gradient."""
-    if not isinstance(x, Tensor) or x.dim() != 4 or not x.shape[1] == filters.inputs <= _COLOURS:
+    if x.dim() != 4 or not x.shape[1] == filters.inputs <= _COLOURS:
         return False
     weight, (stride, other_stride) = filters.weights[0], filters.stride
     plain = len(filters.weights) == filters.groups == filters.shuffle == 1
@@ -62,7 +61,7 @@ def takes_pool(window: Window) -> bool:
 
 def pending(
     x: Tensor, filters: Filters, norms: tuple[Norm, ...], window: Window | None = None
-) -> Normed:
+) -> Pending:
     """`max_pool(norms(conv(x)))`, with the norm left to the reader. Under a pool it trains."""
     call = _plan(x, filters, window)
     training = any([norm.training for norm in norms])
@@ -70,7 +69,7 @@ def pending(
     call = call._replace(moments=training, signs=None if signs is None else signs.detach())
     y, *more = _Stem.apply(call, x, None, filters.weights[0])
     pixels = len(x) * call.fields["size"][0] * call.fields["size"][1]
-    return Normed(y, filters.outputs, norms, Activation.NONE, *more)._replace(pixels=pixels)
+    return Pending(y, filters.outputs, norms, Activation.NONE, *more)._replace(pixels=pixels)
 
 
 def applied(
@@ -81,7 +80,7 @@ def applied(
     window: Window | None = None,
 ) -> Tensor:
     """`max_pool(activation(norms(conv(x))))`, for a fixed norm and a masked activation."""
-    value = Normed(x.new_empty((0, padded(filters.outputs), 1, 1)), filters.outputs, norms)
+    value = Pending(x.new_empty((0, padded(filters.outputs), 1, 1)), filters.outputs, norms)
     affine, parameters = coefficients([value]), parameters_of([value])
     call = _plan(x, filters, window, *parameters)
     signs = affine if window else None

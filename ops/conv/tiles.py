@@ -1,11 +1,11 @@
-"""Which 1×1 convolutions take our kernels, and in what tiles. It depends on the shapes alone."""
+"""The tiles in which the 1×1 kernels take a shape, for `choose`."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from zoo.ops.image.layout import pixels
+from zoo.ops.image.layout import padded, pixels
 from zoo.ops.runtime import binding
 from zoo.ops.runtime.backend import compute_dtype
 
@@ -39,11 +39,11 @@ def _slabs(x: Tensor, height: int, columns: int, blocks: int) -> int:
 
 def forward_pays(x: Tensor, outputs: int) -> bool:
     """For a layer whose backward pass is left to cuBLAS."""
-    return x.shape[1] * outputs <= 1 << 16
+    return padded(x.shape[1]) * outputs <= 1 << 16
 
 
 def forward_tiling(x: Tensor, outputs: int, adds: bool) -> Tiling:
-    inputs = x.shape[1]
+    inputs = padded(x.shape[1])
     if outputs <= 64:
         tile, stages = [128, 64, 256, 2], 4 if inputs >= 240 else 3
     elif pixels(x) < 64 * binding._properties(x.device)[0]:
@@ -60,7 +60,7 @@ def forward_tiling(x: Tensor, outputs: int, adds: bool) -> Tiling:
 
 
 def backward_tiling(x: Tensor, outputs: int, pending: bool) -> Tiling | None:
-    inputs, blocks = x.shape[1], 1
+    inputs, blocks = padded(x.shape[1]), 1
     long = -inputs % 256 <= 32
     if outputs <= 64:
         tile, blocks = ([32, 64, 256, 256], 1) if long else ([64, 64, 64, 256], 2)

@@ -1,4 +1,4 @@
-// The activations that the kernels fuse. image/activation.py has the same, in the same order.
+// The activations that the kernels fuse. Python reads the table below.
 //
 // A functor gives `f(x)` and `f.gradient(dy, x)`, both from the activation's input. NaN gets
 // through each, so that loss scaling sees it.
@@ -8,10 +8,26 @@
 
 namespace zoo {
 
-enum Activation { kNoActivation, kRelu, kRelu6, kSilu, kHardswish };
+// A row gives the constant, the function's name in torch.nn.functional, the functor, whether the
+// derivative is 0 or 1, and whether the order of values is kept.
+#define ZOO_ACTIVATIONS(ROW)                       \
+  ROW(kNoActivation, none, Identity{}, true, true) \
+  ROW(kRelu, relu, Activate(kRelu), true, true)    \
+  ROW(kRelu6, relu6, Activate(kRelu6), true, true) \
+  ROW(kSilu, silu, Silu{}, false, false)           \
+  ROW(kHardswish, hardswish, Hardswish{}, false, false)
 
-// Whether the derivative is 0 or 1.
-__host__ __device__ constexpr bool is_masked(int kind) { return kind < kSilu; }
+#define ZOO_CONSTANT(constant, name, functor, masked, monotonic) constant,
+enum Activation { ZOO_ACTIVATIONS(ZOO_CONSTANT) };
+
+// Types for a launcher's fields. The binding refuses any other row, and any other number.
+using AnyActivation = int;
+using MaskedActivation = int;
+
+__host__ __device__ constexpr bool is_masked(int kind) {
+#define ZOO_MASKED(constant, name, functor, masked, monotonic) (masked && kind == constant) ||
+  return ZOO_ACTIVATIONS(ZOO_MASKED) false;
+}
 
 // Any of the masked activations, which are all clamps. Each thread may have another.
 class Activate {
@@ -80,9 +96,11 @@ struct Hardswish {
 template <bool Any = true, typename Body>
 __device__ __forceinline__ void with_activation(int kind, Body body) {
   if constexpr (Any) {
-    if (kind == kNoActivation) return body(Identity{});
-    if (kind == kSilu) return body(Silu{});
-    if (kind == kHardswish) return body(Hardswish{});
+#define ZOO_BRANCH(constant, name, functor, masked, monotonic) \
+  if constexpr (!masked || constant == kNoActivation) {        \
+    if (kind == constant) return body(functor);                \
+  }
+    ZOO_ACTIVATIONS(ZOO_BRANCH)
   }
   body(Activate(kind));
 }

@@ -17,8 +17,8 @@ struct DepthwiseBackwardParams {
   const float* output_slopes;
   double* sums;
   double* weight_sums;  // (slabs, channels, size, size)
-  int activation;
-  int output_activation;
+  AnyActivation activation;
+  AnyActivation output_activation;
   int images;
   int height;
   int width;

@@ -12,8 +12,8 @@ struct DepthwiseParams {
   const float* affine;
   const float* output_affine;
   double* sums;
-  int activation;
-  int output_activation;
+  AnyActivation activation;
+  AnyActivation output_activation;
   int images;
   int height;
   int width;

@@ -21,7 +21,7 @@ struct ExciteParams {
   const float* gate_slope;     // The gate's derivative.
   const float* mean_gradient;  // (images, channels)
   float* terms;                // (segments, 1 or kTerms, images, channels)
-  int activation;
+  AnyActivation activation;
   int images;
   int pixels;  // Of one image.
   int segments;

@@ -17,7 +17,7 @@ struct LinearParams {
   int rows;
   int inputs;
   int outputs;
-  int activation;
+  AnyActivation activation;
   int gate;
 };
 

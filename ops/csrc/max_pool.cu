@@ -19,7 +19,7 @@ struct MaxPoolParams {
   uint8_t* taps;
   uint8_t* mask;
   const float* affine;
-  int activations[kParts];
+  MaskedActivation activations[kParts];
   int64_t images;
   int input_size[kParts];
   int output_size[kParts];
@@ -48,7 +48,7 @@ constexpr unsigned kNoTap = 0xfe;
 template <int S>
 constexpr int kStrip = S == 1 ? 4 : 1;
 
-template <typename T, int K, int S, bool Normed>
+template <typename T, int K, int S, bool Pending>
 __global__ void __launch_bounds__(kThreads, S == 1 ? 2 : 3) max_pool_kernel(const MaxPoolParams p) {
   constexpr int R = kStrip<S>;
   await_inputs();
@@ -57,13 +57,13 @@ __global__ void __launch_bounds__(kThreads, S == 1 ? 2 : 3) max_pool_kernel(cons
   const Axis<K, S> down(p, 0), across(p, 1);
   const auto x = column<T>(p.x, channel);
   const auto y = column<T>(p.y, channel), chosen = column<T>(p.chosen, channel);
-  const auto scale = coefficients(Normed ? p.affine : nullptr, kScale, channels, channel);
-  const auto shift = coefficients(Normed ? p.affine : nullptr, kShift, channels, channel);
+  const auto scale = coefficients(Pending ? p.affine : nullptr, kScale, channels, channel);
+  const auto shift = coefficients(Pending ? p.affine : nullptr, kShift, channels, channel);
   const Activate activate(activation_of(p.activations, p.x));
   float zeros[kLanes];
 #pragma unroll
   for (int k = 0; k < kLanes; ++k) zeros[k] = scale[k] < 0.f ? -0.f : 0.f;
-  const Vector<T> signs = Normed ? Vector<T>::round(zeros) : Vector<T>{};
+  const Vector<T> signs = Pending ? Vector<T>::round(zeros) : Vector<T>{};
 
   const auto flip = [&](Vector<T> values) {
 #pragma unroll
@@ -78,12 +78,12 @@ __global__ void __launch_bounds__(kThreads, S == 1 ? 2 : 3) max_pool_kernel(cons
     for (int k = 0; k < kLanes; ++k) {
       const float value = fmaf(raw[k], scale[k], shift[k]);
       results[k] = activate(value);
-      mask |= Normed && !activate.open(value) ? 0 : 1 << k;
+      mask |= Pending && !activate.open(value) ? 0 : 1 << k;
     }
-    y.store(row, Normed ? Vector<T>::round(results) : raw);
+    y.store(row, Pending ? Vector<T>::round(results) : raw);
     if (p.taps) best.narrow_taps(mask).store(p.taps + uint64_t{row} * channels + channel);
-    if (Normed && p.mask) p.mask[(uint64_t{row} * channels + channel) / kLanes] = mask;
-    if (Normed && chosen.data) chosen.store(row, raw);
+    if (Pending && p.mask) p.mask[(uint64_t{row} * channels + channel) / kLanes] = mask;
+    if (Pending && chosen.data) chosen.store(row, raw);
   };
 
   walk_pixels<R>(p.images, p.output_size, [&](unsigned row, Pixel at) {

@@ -20,7 +20,7 @@ struct BackwardParams {
   double* sums;
   int64_t rows;
   int pixels;
-  int activations[kParts];  // To differentiate from x, where there is no mask.
+  AnyActivation activations[kParts];  // To differentiate from x, where there is no mask.
   int channels;
   int slabs;
   bool x_is_output;  // x is the ReLU's output, and stands in for the mask.

@@ -15,11 +15,11 @@ struct ForwardParams {
   const float* keep;  // Stochastic depth: each image's factor on the term that is not the addend.
   uint8_t* mask;
   int64_t rows;
-  int pixels;               // Of one image.
-  int activations[kParts];  // One for each input.
-  bool activate_first;      // act(scale·x + shift) + addend
-  int planes;               // The channel count, for the planar form.
-  int groups;               // Of the shuffle, for the permuted form.
+  int pixels;                         // Of one image.
+  AnyActivation activations[kParts];  // One for each input.
+  bool activate_first;                // act(scale·x + shift) + addend
+  int planes;                         // The channel count, for the planar form.
+  int groups;                         // Of the shuffle, for the permuted form.
   int widths[kParts];
   int splits[kParts];
 };

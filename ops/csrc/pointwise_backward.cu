@@ -25,7 +25,7 @@ struct PointwiseBackwardParams {
   double* sums;
   float* weight_sums;  // (slabs, dy.channels, dx.channels)
   int64_t rows;
-  int activation;
+  MaskedActivation activation;
   int slabs;
   int tile[kParts];  // Pixels, output channels, input channels and threads.
 };

@@ -16,7 +16,7 @@ struct PointwiseParams {
   const float* affine;
   double* sums;
   int64_t rows;
-  int activation;
+  MaskedActivation activation;
   int slabs;
   int stages;
   int tile[kParts];  // Pixels, output channels, threads, and blocks to a multiprocessor.

@@ -21,7 +21,7 @@ struct StemBackwardParams {
   int64_t images;
   int size[kParts];
   int output_size[kParts];
-  int activation;
+  MaskedActivation activation;
   int inputs;
   int filters;
   int taps_across;

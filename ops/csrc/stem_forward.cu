@@ -20,7 +20,7 @@ struct StemParams {
   int size[kParts];  // Of the convolution's result.
   int output_size[kParts];
   int padding[kParts];
-  int activation;
+  MaskedActivation activation;
   int inputs;
   int filters;
   int taps_across;

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import require_images, restore
-from zoo.ops.image.norm import Norm, Normed
 from zoo.ops.image.norm_act import norm_act
+from zoo.ops.image.pending import Norm, Pending
 
 
 def batch_norm(
@@ -32,4 +32,4 @@ def batch_norm(
     width = x.shape[1]
     norm = Norm(width, weight, bias, running_mean, running_var, None, training, momentum, eps)
     activation = Activation.RELU if relu else Activation.NONE
-    return restore(norm_act([Normed(x, width, (norm,), activation)])[0], x)
+    return restore(norm_act([Pending(x, width, (norm,), activation)])[0], x)

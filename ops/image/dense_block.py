@@ -13,8 +13,6 @@ from torch import Tensor
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import new_images, new_sums, pixels, require_like, trim_channels
 from zoo.ops.image.norm import (
-    Norm,
-    Normed,
     Spans,
     coefficients,
     learned,
@@ -24,7 +22,8 @@ from zoo.ops.image.norm import (
     slopes_from,
     spans_of,
 )
-from zoo.ops.image.norm_act import backward_kernel, forward_kernel, settle
+from zoo.ops.image.norm_act import backward_kernel, finish_gradient, forward_kernel, settle
+from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import use_kernels
 from zoo.ops.runtime.binding import CHANNEL_MULTIPLE
@@ -58,7 +57,7 @@ def extend(
     ragged = any([n % CHANNEL_MULTIPLE != 0 for n in widths])
     if not use_kernels(part) or part.numel() == 0 or ragged or torch.compiler.is_compiling():
         x = part if features is None else torch.cat([features.x, part], 1)
-        return Features(x, width), settle(Normed(x, width, (norm,), activation))
+        return Features(x, width), settle(Pending(x, width, (norm,), activation))
 
     if width > sum(widths):
         raise ValueError(f"Parts of {widths} channels do not make {width}.")
@@ -71,14 +70,14 @@ def extend(
     place = storage.data[:, start:width]
     table = {"sums": sums, "slabs": sums.shape[0], "sum_channels": sums.shape[2], "start": start}
     moments_kernel(part.dtype, x=[part.detach()], copy=place, rows=pixels(part), **table)
-    joined = [Normed(storage[:, :width], width, (norm,), activation, sums)]
-    fusion = _Fusion(start, spans_of(joined), activation)
+    joined = [Pending(storage[:, :width], width, (norm,), activation, sums)]
+    call = _ExtendCall(start, spans_of(joined), activation)
     links = (features.gradient, features.slopes, part, norm.weight, norm.bias)
-    y, gradient, slopes = _Extend.apply(fusion, joined[0].x, coefficients(joined), *links)
+    y, gradient, slopes = _Extend.apply(call, joined[0].x, coefficients(joined), *links)
     return Features(storage, width, sums, gradient, slopes), y
 
 
-class _Fusion(NamedTuple):
+class _ExtendCall(NamedTuple):
     start: int
     spans: Spans
     activation: Activation
@@ -88,7 +87,7 @@ class _Extend(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        fusion: _Fusion,
+        call: _ExtendCall,
         x: Tensor,
         affine: Tensor,
         gradient: Tensor | None,
@@ -96,11 +95,11 @@ class _Extend(torch.autograd.Function):
         part: Tensor,
         *parameters: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        y, activations = new_images(x), [fusion.activation.value]
+        y, activations = new_images(x), [call.activation.value]
         forward_kernel(
             x.dtype, x=[x], y=[y], affine=affine, activations=activations, rows=pixels(x)
         )
-        ctx.fusion, ctx.needed = fusion, learned(parameters)
+        ctx.call, ctx.needed = call, learned(parameters)
         ctx.save_for_backward(x, affine)
         ctx.set_materialize_grads(False)
         return y, x.new_empty_strided(x.shape, (0, 0, 0, 0)), new_slopes(x)
@@ -110,7 +109,7 @@ class _Extend(torch.autograd.Function):
     def backward(
         ctx: Any, dy: Tensor | None, shared: Tensor | None, later_slopes: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        (x, affine), (start, spans, activation) = ctx.saved_tensors, ctx.fusion
+        (x, affine), (start, spans, activation) = ctx.saved_tensors, ctx.call
         rows, width = pixels(x), x.shape[1]
         total, sums = new_images(x) if shared is None else shared, new_sums(x, width)
         backward_kernel(
@@ -127,15 +126,6 @@ class _Extend(torch.autograd.Function):
             channels=width,
         )
         slopes = slopes_from(sums, affine, spans, onto=later_slopes)
-        dpart = new_images(x, width - start)
-        backward_kernel(
-            x.dtype,
-            dy=[total[:, start:]],
-            x=[x[:, start:]],
-            dx=[dpart],
-            slopes=slopes[:, start:],
-            rows=rows,
-            channels=width - start,
-        )
+        dpart = finish_gradient(total[:, start:], x[:, start:], slopes[:, start:])
         earlier = (total[:, :start], slopes[:, :start]) if start else (None, None)
         return None, None, None, *earlier, dpart, *parameter_gradients(slopes, spans, ctx.needed)

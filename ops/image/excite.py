@@ -10,7 +10,6 @@ from torch import Tensor
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import new_images, padded, require_like
 from zoo.ops.image.norm import (
-    Normed,
     Spans,
     coefficients,
     learned,
@@ -19,6 +18,7 @@ from zoo.ops.image.norm import (
     slopes_from,
     spans_of,
 )
+from zoo.ops.image.pending import Pending
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import use_kernels
 from zoo.ops.runtime.binding import Kernel, multiprocessors
@@ -56,7 +56,7 @@ class Excitation(NamedTuple):
     gate: Gate
 
 
-def squeeze_excite(source: Normed, excitation: Excitation) -> Tensor:
+def squeeze_excite(source: Pending, excitation: Excitation) -> Tensor:
     """A pending value times the excitation of its mean over each image.
 
     The kernels pad the result to a multiple of 8 channels, and run both layers in float32.
@@ -80,14 +80,12 @@ def squeeze_excite(source: Normed, excitation: Excitation) -> Tensor:
         expand = F.pad(expand, (0, 0, 0, 0, 0, 0, 0, missing))
         expand_bias = None if expand_bias is None else F.pad(expand_bias, (0, missing))
     source = source.for_kernels()
-    fusion = _Fusion(spans_of([source]), source.activation, activation, gate)
+    call = _ExciteCall(spans_of([source]), source.activation, activation, gate)
     layers = (reduce, reduce_bias, expand, expand_bias)
-    return _Excite.apply(
-        fusion, coefficients([source]), source.x, *layers, *parameters_of([source])
-    )
+    return _Excite.apply(call, coefficients([source]), source.x, *layers, *parameters_of([source]))
 
 
-class _Fusion(NamedTuple):
+class _ExciteCall(NamedTuple):
     spans: Spans
     activation: Activation
     hidden_activation: Activation
@@ -136,7 +134,7 @@ class _Excite(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        fusion: _Fusion,
+        call: _ExciteCall,
         affine: Tensor,
         x: Tensor,
         reduce: Tensor,
@@ -145,15 +143,13 @@ class _Excite(torch.autograd.Function):
         expand_bias: Tensor | None,
         *parameters: Tensor | None,
     ) -> Tensor:
-        fields = {"affine": affine, **_geometry(x, fusion.activation)}
+        fields = {"affine": affine, **_geometry(x, call.activation)}
         means = _sum_images(_squeeze, 1, x, fields)[0]
-        hidden, slope = _layer(
-            means, reduce, reduce_bias, activation=fusion.hidden_activation.value
-        )
-        gate, gate_slope = _layer(hidden, expand, expand_bias, gate=fusion.gate.value)
+        hidden, slope = _layer(means, reduce, reduce_bias, activation=call.hidden_activation.value)
+        gate, gate_slope = _layer(hidden, expand, expand_bias, gate=call.gate.value)
         y = new_images(x)
         _excite(x.dtype, x=x, result=y, gate=gate, **fields)
-        ctx.fusion, ctx.needed = fusion, learned(parameters)
+        ctx.call, ctx.needed = call, learned(parameters)
         ctx.biases = learned([reduce_bias, expand_bias])
         ctx.save_for_backward(x, affine, reduce, expand, means, hidden, slope, gate, gate_slope)
         return y
@@ -162,7 +158,7 @@ class _Excite(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, affine, reduce, expand, means, hidden, slope, gate, gate_slope = ctx.saved_tensors
-        spans, geometry = ctx.fusion.spans, _geometry(x, ctx.fusion.activation)
+        spans, geometry = ctx.call.spans, _geometry(x, ctx.call.activation)
         fields = {"dy": dy, "affine": affine, **geometry}
         terms = _sum_images(_sums, _TERMS, x, {"gate_slope": gate_slope, **fields})
         dhidden, dexpand, dexpand_bias = _layer_gradients(terms[0], hidden, expand, slope)

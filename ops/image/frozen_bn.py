@@ -12,8 +12,9 @@ from torch import Tensor
 
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import is_planar, require_images, require_like, restore, wants_gradient
-from zoo.ops.image.norm import Norm, Normed, coefficients, parameters_of
+from zoo.ops.image.norm import coefficients, parameters_of
 from zoo.ops.image.norm_act import backward_kernel, forward_kernel, new_mask, norm_act
+from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import compute_dtype, use_kernels
 from zoo.ops.runtime.binding import CHANNEL_MULTIPLE
@@ -27,7 +28,7 @@ def frozen_bn_relu(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 def frozen_bn_add_relu(x: Tensor, scale: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
     """`relu(x·scale + bias + residual)`"""
     require_images(residual, "residual")
-    addend = Normed(residual.to(compute_dtype(residual)), residual.shape[1])
+    addend = Pending(residual.to(compute_dtype(residual)), residual.shape[1])
     return _fuse(_scaled(x, scale, bias), addend)
 
 
@@ -38,14 +39,14 @@ def frozen_bn_bn_add_relu(
     return _fuse(_scaled(x1, scale1, bias1), _scaled(x2, scale2, bias2))
 
 
-def _scaled(x: Tensor, scale: Tensor, bias: Tensor) -> Normed:
+def _scaled(x: Tensor, scale: Tensor, bias: Tensor) -> Pending:
     require_images(x)
     width = x.shape[1]
     require_like(x, (width,), scale=scale, bias=bias)
-    return Normed(x.to(compute_dtype(x)), width, (Norm(width, scale, bias),))
+    return Pending(x.to(compute_dtype(x)), width, (Norm(width, scale, bias),))
 
 
-def _fuse(main: Normed, addend: Normed | None) -> Tensor:
+def _fuse(main: Pending, addend: Pending | None) -> Tensor:
     x, terms = main.x, [main]
     if addend is not None:
         require_like(x, x.shape, residual=addend.x)

@@ -16,7 +16,6 @@ from zoo.ops.image.layout import (
     wants_gradient,
 )
 from zoo.ops.image.norm import (
-    Normed,
     coefficients,
     learned,
     needed_inputs,
@@ -25,6 +24,7 @@ from zoo.ops.image.norm import (
     spans_of,
 )
 from zoo.ops.image.norm_act import new_mask, reads_input, settle, take_slopes
+from zoo.ops.image.pending import Pending
 from zoo.ops.image.window import Window, make_window
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import allow_fallback, use_kernels
@@ -55,10 +55,10 @@ def max_pool2d(
     """
     require_images(x)
     window = make_window(kernel_size, stride, padding, ceil_mode)
-    return restore(pool([Normed(x, x.shape[1])], window), x)
+    return restore(pool([Pending(x, x.shape[1])], window), x)
 
 
-def pool(parts: Sequence[Normed], window: Window) -> Tensor:
+def pool(parts: Sequence[Pending], window: Window) -> Tensor:
     """The maxima of pending values side by side, of which only the last may need padding.
 
     The kernels pad the result to a multiple of 8 channels.
@@ -72,7 +72,7 @@ def pool(parts: Sequence[Normed], window: Window) -> Tensor:
         values = [part.reference() for part in parts]
         joined = torch.cat(values, 1) if len(values) > 1 else values[0]
         return F.max_pool2d(joined, *window[:3], ceil_mode=window.ceil_mode).to(x.dtype)
-    parts = [p if p.activation.monotonic else Normed(settle(p), p.width) for p in parts]
+    parts = [p if p.activation.monotonic else Pending(settle(p), p.width) for p in parts]
     parts = [part.for_kernels() for part in parts]
     for part in parts[1:]:
         require_like(x, (x.shape[0], part.x.shape[1], *x.shape[2:]), input=part.x)
@@ -91,7 +91,7 @@ class _MaxPool(torch.autograd.Function):
     def forward(
         ctx: Any,
         window: Window,
-        parts: list[Normed],
+        parts: list[Pending],
         differentiable: bool,
         affine: Tensor | None,
         *_: Tensor | None,

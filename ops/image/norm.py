@@ -1,95 +1,19 @@
-"""A norm that is yet to be applied, and the per-channel coefficients that kernels apply it with."""
+"""The per-channel coefficients that kernels apply a norm with, forward and backward."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from zoo.ops.image.activation import Activation
-from zoo.ops.image.layout import new_sums, pad_channels, padded, pixels, require_like, trim_channels
+from zoo.ops.image.layout import new_sums, pixels, require_like
+from zoo.ops.image.pending import Pending
 from zoo.ops.runtime.binding import Kernel
 
 moments_kernel = Kernel("norm_statistics", "norm_moments")
 _coefficients = Kernel("norm_statistics", "norm_coefficients")
 _slopes = Kernel("norm_statistics", "norm_slopes")
 _totals = Kernel("norm_statistics", "slab_totals")
-
-
-class Norm(NamedTuple):
-    """Batch norm over `width` channels, with `nn.BatchNorm2d`'s meanings.
-
-    With no running statistics and `training` off, it is the plain map `weight·x + bias`.
-    """
-
-    width: int
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-    running_mean: Tensor | None = None
-    running_var: Tensor | None = None
-    batch_count: Tensor | None = None
-    training: bool = False
-    momentum: float | None = 0.1
-    eps: float = 1e-5
-
-    def reference(self, x: Tensor) -> Tensor:
-        if not self.training and self.running_mean is None:
-            x = x.to(torch.promote_types(x.dtype, torch.float32))
-            x = x if self.weight is None else x * self.weight.view(-1, 1, 1)
-            return x if self.bias is None else x + self.bias.view(-1, 1, 1)
-        momentum = self.momentum or 0.0
-        if self.training and self.batch_count is not None:
-            self.batch_count.add_(1)
-            momentum = 1 / float(self.batch_count) if self.momentum is None else momentum
-        statistics = (self.running_mean, self.running_var)
-        return F.batch_norm(
-            x, *statistics, self.weight, self.bias, self.training, momentum, self.eps
-        )
-
-
-class Normed(NamedTuple):
-    """A pending value: `activation(norms(x))`, where the norms lie side by side.
-
-    The first `width` channels of `x` count. Any further ones are zeros that pad it to a multiple of
-    8. `sums` are its (slabs, 2, C) float64 partial sums of x and x², if its producer took them.
-
-    `slopes` is a stand-in that the producer's backward pass listens on. A reader may give it the
-    table of `slopes_from` as its gradient. It then gives `x` the gradient of the norms' outputs,
-    and the producer finishes that while loading it.
-
-    `pixels` is the count behind `sums`, if `x` has been pooled since. Its reader must use `slopes`.
-    """
-
-    x: Tensor
-    width: int
-    norms: tuple[Norm, ...] = ()
-    activation: Activation = Activation.NONE
-    sums: Tensor | None = None
-    slopes: Tensor | None = None
-    pixels: int | None = None
-
-    @property
-    def settled(self) -> bool:
-        """Whether `x` is the value itself."""
-        return len(self.norms) == 0 and self.activation is Activation.NONE
-
-    def reference(self) -> Tensor:
-        x = trim_channels(self.x, self.width)
-        if len(self.norms) > 1:
-            parts = x.split([norm.width for norm in self.norms], 1)
-            x = torch.cat([n.reference(p) for n, p in zip(self.norms, parts, strict=True)], 1)
-        elif self.norms:
-            x = self.norms[0].reference(x)
-        return self.activation.reference(x)
-
-    def for_kernels(self) -> "Normed":
-        channels = self.x.shape[1]
-        if channels == padded(self.width):
-            return self
-        if channels != self.width:
-            raise ValueError(f"Expected {self.width} channels, but got {channels}.")
-        return Normed(pad_channels(self.x), self.width, self.norms, self.activation)
 
 
 class Spans(NamedTuple):
@@ -106,7 +30,7 @@ class Spans(NamedTuple):
         return any(self.training)
 
 
-def spans_of(inputs: Sequence[Normed]) -> Spans:
+def spans_of(inputs: Sequence[Pending]) -> Spans:
     rows = (inputs[0].pixels or pixels(inputs[0].x)) if inputs else 0
     spans, first = Spans([], [], [], rows), 0
     for part in inputs:
@@ -120,7 +44,7 @@ def spans_of(inputs: Sequence[Normed]) -> Spans:
     return spans
 
 
-def parameters_of(inputs: Sequence[Normed]) -> list[Tensor | None]:
+def parameters_of(inputs: Sequence[Pending]) -> list[Tensor | None]:
     """Each norm's weight and bias, in the order of `parameter_gradients`."""
     return [p for part in inputs for norm in part.norms for p in (norm.weight, norm.bias)]
 
@@ -143,7 +67,7 @@ def needed_inputs(inputs: Sequence[Tensor], needed: Sequence[bool]) -> list[Tens
     return [x if need else x.new_empty((0, *x.shape[1:])) for x, need in pairs]
 
 
-def _moments(inputs: Sequence[Normed]) -> tuple[list[Tensor], list[int]]:
+def _moments(inputs: Sequence[Pending]) -> tuple[list[Tensor], list[int]]:
     """For each norm, a table of partial sums and its first channel there.
 
     One pass takes all that the norms in training need and the producers have not taken.
@@ -166,7 +90,7 @@ def _moments(inputs: Sequence[Normed]) -> tuple[list[Tensor], list[int]]:
     return tables, starts
 
 
-def coefficients(inputs: Sequence[Normed]) -> Tensor:
+def coefficients(inputs: Sequence[Pending]) -> Tensor:
     """The (4, C) scale, shift, mean and inverse deviation of the inputs' joined channels.
 
     It updates running statistics.

@@ -11,7 +11,6 @@ from zoo.ops.image import shuffle
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import new_images, new_sums, padded, pixels, require_like, wants_gradient
 from zoo.ops.image.norm import (
-    Normed,
     Spans,
     coefficients,
     learned,
@@ -21,6 +20,8 @@ from zoo.ops.image.norm import (
     slopes_from,
     spans_of,
 )
+from zoo.ops.image.pending import Pending
+from zoo.ops.runtime import torch_private
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import use_kernels
 from zoo.ops.runtime.binding import CHANNEL_MULTIPLE, PARTS, Kernel
@@ -33,9 +34,9 @@ WIDEST_PERMUTED = 2048
 
 
 def norm_act(
-    inputs: Sequence[Normed],
+    inputs: Sequence[Pending],
     *,
-    addend: Normed | None = None,
+    addend: Pending | None = None,
     remake_addend: Callable[[], Tensor] | None = None,
     activation: Activation = Activation.NONE,
     keep: Tensor | None = None,
@@ -71,7 +72,7 @@ def norm_act(
             groups=groups,
             split=split,
         )
-        return [settle(Normed(y, n, (), activation)) for y, n in zip(sums, split, strict=True)]
+        return [settle(Pending(y, n, (), activation)) for y, n in zip(sums, split, strict=True)]
     if permuted:
         inputs = [p if p.activation.masked else _applied(p) for p in inputs]
     # A pass has room for one activation an element, before the sum or after it.
@@ -92,7 +93,7 @@ def norm_act(
     tensors = [*[part.x for part in inputs], *parameters_of(inputs), *stand_ins[0]]
     tensors += [*[part.x for part in addends], *parameters_of(addends), *stand_ins[1]]
     addend_affine = coefficients(addends) if addend is not None and addend.norms else None
-    fusion = _Fusion(
+    call = _NormActCall(
         order,
         activations,
         first,
@@ -102,48 +103,76 @@ def norm_act(
         *[[each is not None for each in given] for given in stand_ins],
     )
     terms = (inputs, coefficients(inputs), addends, addend_affine, keep)
-    return list(_NormAct.apply(fusion, *terms, *tensors))
+    return list(_NormAct.apply(call, *terms, *tensors))
 
 
-def settle(value: Normed) -> Tensor:
+def settle(value: Pending) -> Tensor:
     """A pending value as a tensor."""
+    if value.unmasked:
+        return _MaskGradient.apply(value.x)
+    if value.addend is not None:
+        main = value._replace(activation=Activation.NONE, addend=None)
+        addend = Pending(value.addend, value.width)
+        return norm_act([main], addend=addend, activation=value.activation)[0]
     return value.x if value.settled else norm_act([value])[0]
+
+
+class _MaskGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.detach()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
+        return torch.ops.aten.threshold_backward(dy, ctx.saved_tensors[0], 0)
+
+
+def finish_gradient(g: Tensor, x: Tensor, slopes: Tensor, affine: Tensor | None = None) -> Tensor:
+    """The last step of a norm's backward pass: `scale·g + slope·x + offset`.
+
+    Without `affine`, `g` has been scaled already.
+    """
+    dx, sizes = new_images(x), {"rows": pixels(x), "channels": x.shape[1]}
+    backward_kernel(x.dtype, dy=[g], x=[x], dx=[dx], affine=affine, slopes=slopes, **sizes)
+    return dx
 
 
 def forget_input(y: Tensor) -> None:
     """Let torch's convolution that gave `y` drop its input, where a norm can make that again."""
     node: Any = y.grad_fn
-    hooked = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooked = torch_private.has_saved_tensor_hooks()
     if hooked or node is None or node.name() != "ConvolutionBackward0":
         return
     source = node.next_functions[0][0]
     if getattr(source, "repeatable", False):
-        node._raw_saved_input.register_hooks(lambda _: None, lambda _: _repeat(source))
+        torch_private.remake_saved_input(node, lambda: _repeat(source))
 
 
 def _repeat(ctx: Any) -> Tensor:
     _, _, affine, _, _, x = ctx.saved_tensors
-    y, activations = new_images(x), [each.value for each in ctx.fusion.activations]
+    y, activations = new_images(x), [each.value for each in ctx.call.activations]
     forward_kernel(
         x.dtype, x=[x.detach()], y=[y], affine=affine, activations=activations, rows=pixels(x)
     )
     return y
 
 
-def _stand_ins(inputs: list[Normed]) -> list[Tensor | None]:
+def _stand_ins(inputs: list[Pending]) -> list[Tensor | None]:
     """Each input's stand-in for the slopes, if every input that has norms has one."""
     offers = [part.slopes is not None for part in inputs if part.norms]
     usable = len(offers) > 0 and all(offers)
     return [part.slopes if part.norms else None for part in inputs] if usable else []
 
 
-def _applied(value: Normed) -> Normed:
-    return Normed(settle(value), value.width)
+def _applied(value: Pending) -> Pending:
+    return Pending(settle(value), value.width)
 
 
 def _reference(
-    inputs: Sequence[Normed],
-    addend: Normed | None,
+    inputs: Sequence[Pending],
+    addend: Pending | None,
     activation: Activation,
     keep: Tensor | None,
     groups: int,
@@ -167,7 +196,7 @@ class Order(NamedTuple):
     views: Sequence[int] = ()
 
 
-def _order(inputs: list[Normed], addends: list[Normed], groups: int, split: list[int]) -> Order:
+def _order(inputs: list[Pending], addends: list[Pending], groups: int, split: list[int]) -> Order:
     x, widths = inputs[0].x, [part.width for part in inputs]
     width = sum(widths)
     for part in inputs[1:]:
@@ -184,7 +213,7 @@ def _order(inputs: list[Normed], addends: list[Normed], groups: int, split: list
     return Order(groups, widths, split)
 
 
-class _Fusion(NamedTuple):
+class _NormActCall(NamedTuple):
     order: Order
     activations: list[Activation]
     activate_first: bool
@@ -316,24 +345,24 @@ class _NormAct(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        fusion: _Fusion,
-        inputs: list[Normed],
+        call: _NormActCall,
+        inputs: list[Pending],
         affine: Tensor,
-        addends: list[Normed],
+        addends: list[Pending],
         addend_affine: Tensor | None,
         keep: Tensor | None,
         *_: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        xs, order = [part.x for part in inputs], fusion.order
+        xs, order = [part.x for part in inputs], call.order
         x, addend = xs[0], addends[0].x if addends else None
-        offers = zip_longest(order.splits, fusion.into)
+        offers = zip_longest(order.splits, call.into)
         ys = [_output(x, padded(width), offer) for width, offer in offers]
-        read, written = _left_to_copy(xs, ys, order) if fusion.into else (xs, ys)
-        activated = any([each is not Activation.NONE for each in fusion.activations])
-        masked = all([each.masked for each in fusion.activations])
-        masks = activated and masked and fusion.differentiable
+        read, written = _left_to_copy(xs, ys, order) if call.into else (xs, ys)
+        activated = any([each is not Activation.NONE for each in call.activations])
+        masked = all([each.masked for each in call.activations])
+        masks = activated and masked and call.differentiable
         mask = new_mask(x, affine.shape[1]) if masks else None
-        codes = [each.value for each in fusion.activations]
+        codes = [each.value for each in call.activations]
         forward_kernel(
             x.dtype,
             x=read,
@@ -346,20 +375,20 @@ class _NormAct(torch.autograd.Function):
             activations=codes,
             keep=keep,
             pixels=x.shape[2] * x.shape[3],
-            activate_first=fusion.activate_first,
+            activate_first=call.activate_first,
             groups=order.groups,
             widths=order.widths,
             splits=order.splits,
         )
-        if fusion.differentiable:
-            ctx.fusion, ctx.adds = fusion._replace(into=[]), addend is not None
+        if call.differentiable:
+            ctx.call, ctx.adds = call._replace(into=[]), addend is not None
             ctx.spans, ctx.needed = spans_of(inputs), learned(parameters_of(inputs))
             ctx.addend_spans, ctx.addend_needed = spans_of(addends), learned(parameters_of(addends))
             normed = [len(part.norms) > 0 for part in inputs]
             kept = needed_inputs(xs, normed) if reads_input(ctx.spans, ctx.needed) else []
             kept, ctx.recomputed = (kept, []) if masked else (xs, codes)
             reads_addend = reads_input(ctx.addend_spans, ctx.addend_needed)
-            ctx.remakes = reads_addend and fusion.remake_addend is not None
+            ctx.remakes = reads_addend and call.remake_addend is not None
             addend = addend if reads_addend and not ctx.remakes else None
             alone = len(xs) == len(ys) == len(kept) == 1 and not (addends or order.groups)
             ctx.repeatable = alone and normed[0]
@@ -369,42 +398,42 @@ class _NormAct(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
-        fusion, dys, unused = ctx.fusion, list(gradients), (None,) * 6
+        call, dys, unused = ctx.call, list(gradients), (None,) * 6
         mask, keep, affine, addend_affine, addend, *xs = ctx.saved_tensors
         masking = {} if mask is None else {"mask": mask}
         behind = masking | ({} if keep is None else {"keep": keep})
         behind |= {"activations": ctx.recomputed} if ctx.recomputed else {}
-        main = (dys, xs, behind, affine, ctx.spans, ctx.needed, fusion.order, fusion.defers)
+        main = (dys, xs, behind, affine, ctx.spans, ctx.needed, call.order, call.defers)
         if not ctx.adds:
             return *unused, *_differentiate(*main)
-        if addend_affine is None and fusion.activate_first:
+        if addend_affine is None and call.activate_first:
             return *unused, *_differentiate(*main), dys[0]
-        if addend_affine is None and fusion.defers and keep is None:
+        if addend_affine is None and call.defers and keep is None:
             first = _differentiate(*main)
             return *unused, *first, first[0]
         fixed = not any(
-            [*ctx.spans.training, *ctx.addend_spans.training, *fusion.defers, *fusion.addend_defers]
+            [*ctx.spans.training, *ctx.addend_spans.training, *call.defers, *call.addend_defers]
         )
         fixed = fixed and not any([*ctx.needed, *ctx.addend_needed])
-        if addend_affine is None or (fixed and not fusion.activate_first):
+        if addend_affine is None or (fixed and not call.activate_first):
             gradient = new_images(dys[0])
             first = _differentiate(*main, gradient, addend_affine)
             return *unused, *first, gradient, *[None] * len(ctx.addend_needed)
         # Where the main term's gradient is dy behind the mask, the addend's starts from that.
         first = []
-        if fusion.defers and keep is None and not fusion.activate_first:
+        if call.defers and keep is None and not call.activate_first:
             first = _differentiate(*main)
             dys, masking = first[:1], {}
         if ctx.remakes:
-            addend = fusion.remake_addend()
+            addend = call.remake_addend()
         second = _differentiate(
             dys,
             [] if addend is None else [addend],
-            {} if fusion.activate_first else masking,
+            {} if call.activate_first else masking,
             addend_affine,
             ctx.addend_spans,
             ctx.addend_needed,
-            fusion.order,
-            fusion.addend_defers,
+            call.order,
+            call.addend_defers,
         )
         return *unused, *(first or _differentiate(*main)), *second

@@ -11,6 +11,7 @@ does nothing.
 | `RowsIn`, `RowsOut`       | An (N, C, H, W) tensor of the call's dtype, seen as rows of pixels |
 | `StridedIn`, `StridedOut` | A tensor as it is, with its strides and dtype                      |
 | `int`, `float`, `bool`, … | A number                                                           |
+| `AnyActivation`           | An activation's code. `MaskedActivation` takes only the clamps     |
 | `… name[kParts]`          | A list of up to four of those                                      |
 
 An argument that is left out is null or zero, and so is an empty tensor's pointer.
@@ -27,7 +28,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.ops.runtime import build
+from zoo.ops.image.activation import Activation
+from zoo.ops.runtime import build, torch_private
 
 PARTS = 4
 CHANNEL_MULTIPLE = 8
@@ -42,6 +44,12 @@ _NUMBERS = {
     "int64_t": ("q", "SymInt"),
     "float": ("f", "float"),
     "double": ("d", "float"),
+    "AnyActivation": ("i", "SymInt"),
+    "MaskedActivation": ("i", "SymInt"),
+}
+_CHOICES = {
+    "AnyActivation": {each.value for each in Activation},
+    "MaskedActivation": {each.value for each in Activation if each.masked},
 }
 _VIEWS = {"pointer": "P", "Rows": "Pqixxxx", "Strided": "Pqqqqixxxx"}
 _POINTEES = {
@@ -165,8 +173,8 @@ def _context(stream: int, dtype: torch.dtype, device: torch.device) -> Any:
 
 
 def _launch(function: Any, params: Any, dtype: torch.dtype, device: torch.device) -> bytes | None:
-    context = _context(torch._C._cuda_getCurrentRawStream(device.index), dtype, device)
-    if device.index == torch._C._cuda_getDevice():
+    context = _context(torch_private.raw_stream(device.index), dtype, device)
+    if device.index == torch_private.current_device():
         return function(params, context)
     with torch.cuda.device(device):
         return function(params, context)
@@ -174,7 +182,7 @@ def _launch(function: Any, params: Any, dtype: torch.dtype, device: torch.device
 
 def is_dispatched() -> bool:
     """The dispatcher costs more than a launch, and only a compiler or a mode needs it."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+    return torch.compiler.is_compiling() or torch_private.in_dispatch_mode()
 
 
 class Kernel:
@@ -240,6 +248,8 @@ class Kernel:
             elif len(argument) > PARTS:
                 raise ValueError(f"{name} has room for {PARTS} items, not {len(argument)}.")
             if field.kind == "number":
+                if field.element in _CHOICES and not _CHOICES[field.element].issuperset(argument):
+                    raise ValueError(f"{self._name} has no activation with the code {argument}.")
                 flat[start : start + len(argument)] = argument
                 continue
             for tensor in argument:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from zoo.ops.runtime import side_stream
+from zoo.ops.runtime import side_stream, torch_private
 
 
 class _CaptureLock:
@@ -53,42 +53,53 @@ CAPTURE_LOCK = _CaptureLock()
 _STREAMS, _PRIORITY = 32, -2
 
 
+# For each block that has paused the garbage collector, whether it ran before the first of them.
+_pauses: list[bool] = []
+_pausing = threading.Lock()
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Pause Python's garbage collector until every thread has left such a block."""
+    with _pausing:
+        _pauses.append(_pauses[0] if _pauses else gc.isenabled())
+        gc.disable()
+    try:
+        yield
+    finally:
+        with _pausing:
+            if _pauses.pop() and not _pauses:
+                gc.enable()
+
+
 @contextmanager
 def capturing(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream) -> Iterator[None]:
     """Record the block's work into `graph`, and run none of it."""
-    # Collecting some other, dead graph during the capture would invalidate it.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with (
-            CAPTURE_LOCK,
-            # A capture that fails would leave its stream as the current one.
-            torch.cuda.stream(torch.cuda.current_stream()),
-            # A `DataLoader` pins memory from another thread.
-            torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
-            side_stream.joined(),
-        ):
-            yield
-    finally:
-        if collecting:
-            gc.enable()
+    with (
+        # Collecting some other, dead graph during the capture would invalidate it.
+        without_collection(),
+        CAPTURE_LOCK,
+        # A capture that fails would leave its stream as the current one.
+        torch.cuda.stream(torch.cuda.current_stream()),
+        # A `DataLoader` pins memory from another thread.
+        torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
+        side_stream.joined(),
+    ):
+        yield
 
 
 def is_possible(device: torch.device) -> bool:
-    """Whether a graph can be captured or replayed now. Inside another capture, it can't."""
-    return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+    return device.type == "cuda"
+
+
+def is_under_way(device: torch.device) -> bool:
+    """Inside a capture, no other graph can be captured or replayed."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def settings(device: torch.device) -> Hashable:
     """The switches that decide which kernels torch launches, and where."""
-    return (
-        torch._C._cuda_getCurrentRawStream(device.index),
-        torch.are_deterministic_algorithms_enabled(),
-        torch._C._get_cudnn_enabled(),
-        torch._C._get_cudnn_deterministic(),
-        torch._C._get_fp32_precision_getter("cuda", "conv"),
-        torch._C._get_fp32_precision_getter("cuda", "matmul"),
-    )
+    return torch_private.raw_stream(device.index), torch_private.math_switches()
 
 
 def total_memory(device: torch.device) -> int:
@@ -115,46 +126,57 @@ def _free_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class Session:
-    """Graphs that share a memory pool, and are freed together.
+    """Graphs that are freed together.
 
     They have a stream to themselves. cuBLAS's workspace belongs to a stream, and torch frees it
     with any graph that was captured there, though others may still use it.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, stream: torch.cuda.Stream | None = None) -> None:
         with CAPTURE_LOCK:
-            self.stream = _free_stream(device)
+            self.stream = stream or _free_stream(device)
             _sessions.add(self)
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pools: dict[Hashable, Any] = {}
         self._graphs: list[torch.cuda.CUDAGraph] = []
-        #: The size of the pool.
+        #: The size of the pools.
         self.bytes = 0
 
     @contextmanager
-    def capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
-        """Like `capturing`, for work that has run before, in the middle of somebody's program."""
+    def capturing(self, group: Hashable) -> Iterator[torch.cuda.CUDAGraph]:
+        """Like `capturing`, for work that has run before, in the middle of somebody's program.
+
+        The graphs of one `group` share a memory pool.
+        """
+        pool = self._pools.setdefault(group, torch.cuda.graph_pool_handle())
         graph, device = torch.cuda.CUDAGraph(), self.stream.device
         cache, tuning = torch.is_autocast_cache_enabled(), torch.backends.cudnn.benchmark
         # A cached cast would outlive the graph's memory. cuDNN still finds what it has tuned.
         torch.set_autocast_cache_enabled(False)
-        torch._C._set_cudnn_benchmark(False)
+        torch_private.set_autotuning(False)
         try:
-            with torch.cuda.device(device), capturing(graph, self._pool, self.stream):
+            with torch.cuda.device(device), capturing(graph, pool, self.stream):
                 before = torch.cuda.memory_reserved(device)
                 yield graph
                 self.bytes += torch.cuda.memory_reserved(device) - before
             self._graphs.append(graph)
         except RuntimeError:
-            self._recover()
+            self._recover(pool)
             raise
         finally:
             torch.set_autocast_cache_enabled(cache)
-            torch._C._set_cudnn_benchmark(tuning)
+            torch_private.set_autotuning(tuning)
 
-    def _recover(self) -> None:
+    def release(self) -> None:
+        """Let go of the graphs, once the current stream's replays of them are done."""
+        if self._graphs:
+            self.stream.wait_stream(torch.cuda.current_stream())
+            self.stream.synchronize()
+        self._graphs, self._pools, self.bytes = [], {}, 0
+
+    def _recover(self, pool: Any) -> None:
         """A capture that CUDA has invalidated leaves torch's allocator and generator inside it."""
         device = self.stream.device
         with suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(device.index, self._pool)
+            torch_private.leave_pool(device.index, pool)
         with torch.cuda.device(device), capturing(torch.cuda.CUDAGraph(), None, self.stream):
             torch.zeros(1, device=device)

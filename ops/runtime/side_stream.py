@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from zoo.ops.image.layout import wants_gradient
+from zoo.ops.runtime import torch_private
 from zoo.ops.runtime.toolkit import cublas_version
 
 # The most that unfinished work may keep from being freed.
@@ -54,7 +55,7 @@ def awaited(weights: tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], Node | Non
         return weights, None
     stand_ins = _Await.apply(*weights)
     node = stand_ins[0].grad_fn
-    node._set_sequence_nr(0)  # Autograd runs the lowest number last.
+    torch_private.run_last(node)
     return stand_ins, node
 
 
@@ -70,7 +71,7 @@ def run(
     `tensors` are all that it reads and writes. Nothing may change them until then. So many of their
     bytes are scratch memory, of a layer whose input has `input_bytes`.
     """
-    if waiter is None or not torch._C._will_engine_execute_node(waiter):
+    if waiter is None or not torch_private.will_run(waiter):
         work()
         return
     room = _BACKLOG_BYTES - _bytes(tensors)

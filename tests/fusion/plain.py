@@ -7,6 +7,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zoo import accelerate
+from zoo.fusion.accelerated import accelerated
+from zoo.fusion.program import Program
+from zoo.fusion.replay import policy
 from zoo.ops import kernels
 from zoo.ops.runtime.backend import cuda_math
 
@@ -41,8 +44,32 @@ def images(device, batch=3, side=8):
     return torch.randn(batch, 3, side, side, device=device)
 
 
-def variant(model):
-    return vars(model)["forward"].variants[0]
+def with_forward(forward, device, **attributes):
+    model = small(device, type("Net", (Small,), {"forward": forward}))
+    for name, value in attributes.items():
+        setattr(model, name, value)
+    return model.to(device)
+
+
+def program(model):
+    """What the model's last call ran. It fails if that was not one graph."""
+    last = accelerated(model).last
+    assert isinstance(last, Program), last
+    return last
+
+
+def traces(model):
+    return accelerated(model).tracer.traces
+
+
+def steps_of(found):
+    return [step for region in found.regions for step in region.plan.steps]
+
+
+def replays(model):
+    """The calls that graphs have served, since they were last released."""
+    owners = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+    return sum(s.replays for s in policy._captured if s.first and id(s.first()) in owners)
 
 
 def loss_of(outputs):

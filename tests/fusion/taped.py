@@ -7,20 +7,16 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from zoo.ops.runtime import capture
+from zoo.ops.runtime.torch_private import DispatchMode
 
 
-class Tape(TorchDispatchMode):
+class Tape(DispatchMode):
     def __init__(self):
         super().__init__()
         self.calls, self.bytes = [], 0
-
-    @classmethod
-    def _should_skip_dynamo(cls):
-        return False
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -49,7 +45,7 @@ class Session:
         self.bytes = 0
 
     @contextmanager
-    def capturing(self):
+    def capturing(self, group):
         cached = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         with torch.random.fork_rng([]), Tape() as tape:

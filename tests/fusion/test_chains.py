@@ -1,4 +1,4 @@
-"""The lowerings treat their modules as the modules would treat themselves."""
+"""The chains treat their layers as the layers would treat themselves."""
 
 import copy
 
@@ -7,10 +7,12 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from tests.fusion.plain import block
+from tests.fusion.plain import block, program, steps_of
 from zoo import accelerate
-from zoo.fusion import lower
-from zoo.layers import ShuffleNetUnit, conv, freeze_bn, fused
+from zoo.fusion.chain import Chain
+from zoo.fusion.fusions import pool
+from zoo.fusion.planner import AsWritten
+from zoo.layers import FrozenBatchNorm2d, ShuffleNetUnit, conv, freeze_bn
 from zoo.layers.inception import Inception
 from zoo.models.resnet import Bottleneck
 from zoo.ops import kernels
@@ -65,7 +67,7 @@ def test_batch_norm_options(options, training, kernel_device):
 def test_merged_norms_each_keep_their_own_mode(kernel_device):
     block = Inception(16, 8, (8, 16), (16, 8), 8, pool=nn.MaxPool2d(3, 1, 1), eps=1e-3)
     block.branch1.bn.eval()
-    block.branch2[0].bn.momentum = None
+    block.branch2[0].bn.momentum = 0.7
     freeze_bn(block.branch3[0])
     block.branch4[1].bn.weight.requires_grad_(False)
     assert_follows_reference(block.to(kernel_device), torch.rand(3, 16, 5, 5, device=kernel_device))
@@ -112,7 +114,48 @@ def test_nan_gets_through_a_folded_norm(size, dtype, kernel_device):
     x = torch.randn(8, 64, 14, 14, device=kernel_device, dtype=dtype)
     x[1, 2, 3, 4] = float("nan")
     assert layer(x)[1, :, 3, 4].isnan().all()
-    assert fused.add_relu(fused.Term(x.nan_to_num(), layer.conv, layer.bn), x)[1, 2, 3, 4].isnan()
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, FrozenBatchNorm2d])
+def test_a_shift_beyond_float16_gives_no_nan(norm, kernel_device):
+    layer = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), norm(8, eps=1e-12), nn.ReLU()).eval()
+    nn.init.dirac_(layer[0].weight)
+    layer[1].running_mean.fill_(240), layer[1].running_var.fill_(1 / 250**2)
+    layer[1].running_mean[4:] = 290
+    x = torch.full((2, 8, 3, 3), 300.0, device=kernel_device)
+    with torch.no_grad(), torch.autocast(kernel_device.type, torch.float16):
+        y = accelerate(layer.to(kernel_device))(x)
+    close(y[0, :, 0, 0].float().cpu(), torch.tensor([15000.0] * 4 + [2500.0] * 4))
+
+
+class OwnFrozenNorm(nn.Module):
+    """`spelling` gives the scale and shift from the weight, bias, mean and variance."""
+
+    def __init__(self, spelling):
+        super().__init__()
+        self.spelling = spelling
+        for name in "wbmv":
+            self.register_buffer(name, torch.rand(12) + 0.5)
+
+    def forward(self, x):
+        scale, shift = self.spelling(self.w, self.b, self.m, self.v)
+        return shift[:, None, None] + scale.view(1, -1, 1, 1) * x
+
+
+@pytest.mark.parametrize(
+    ("spelling", "launches"),
+    [
+        (lambda w, b, m, v: (s := w * (v + 1e-3).rsqrt(), b - m * s), False),
+        (lambda w, b, m, v: (s := w / (v + 1e-3).sqrt(), b - m * s), True),
+        (lambda w, b, m, v: (w * (v + 1e-3).rsqrt(), b - m * w), True),
+    ],
+)
+def test_a_frozen_norm_is_known_by_what_it_computes(spelling, launches, kernel_device):
+    model = nn.Sequential(nn.Conv2d(8, 12, 3), OwnFrozenNorm(spelling), nn.ReLU())
+    assert_follows_reference(model.to(kernel_device), torch.randn(2, 8, 5, 5, device=kernel_device))
+    steps = steps_of(program(model))
+    assert [len(step.covers) for step in steps if step.name] == [3]
+    assert any(isinstance(step, AsWritten) for step in steps) == launches
 
 
 def test_new_weights_take_effect_after_inference(kernel_device):
@@ -133,9 +176,9 @@ def test_a_large_batch_is_halved_unless_it_gives_statistics(
 ):
     stem = nn.Sequential(conv_relu(3, 16, 3, eps=1e-5), nn.MaxPool2d(2))
     stem = accelerate(stem).to(kernel_device, memory_format=torch.channels_last).train(training)
-    x, seen, start = torch.randn(5, 3, 8, 8, device=kernel_device), [], lower.start
-    monkeypatch.setattr(lower, "_HALVE_FROM", x.numel())
-    monkeypatch.setattr(lower, "start", lambda term: seen.append(len(term.x)) or start(term))
+    x, seen, start = torch.randn(5, 3, 8, 8, device=kernel_device), [], Chain.start
+    monkeypatch.setattr(pool, "_HALVE_FROM", x.numel())
+    monkeypatch.setattr(Chain, "start", lambda c, v: seen.append(len(c.read(v).x)) or start(c, v))
     with torch.no_grad():
         actual = stem(x)
         with kernels("reference"):

@@ -3,8 +3,10 @@
 import copy
 import gc
 import io
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,7 +14,18 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import zoo
-from tests.fusion.plain import Small, assert_as_plain, block, close, images, small, variant
+from tests.fusion.plain import (
+    Small,
+    assert_as_plain,
+    block,
+    close,
+    images,
+    program,
+    replays,
+    small,
+    traces,
+    with_forward,
+)
 from zoo.layers import ShuffleNetUnit, freeze_bn
 from zoo.ops import kernels
 
@@ -62,7 +75,7 @@ CHANGES = {
 def warmed(device):
     model = small(device)
     assert_as_plain(model, images(device), calls=3)
-    assert variant(model).replayer.replayed_shapes == 1
+    assert replays(model) == 1
     return model
 
 
@@ -73,7 +86,7 @@ def test_the_next_call_sees_a_change(change, device):
     assert_as_plain(model.to(device), images(device), calls=4)
 
 
-@pytest.mark.parametrize("path", ["stem", "stem.0", "stem.1", "stem.2", "pool", "last", "relu"])
+@pytest.mark.parametrize("path", ["stem.1", "last"])
 def test_a_hook_sees_what_it_would_in_the_plain_model(path, device):
     model, x, seen = warmed(device), images(device), []
     module = model.get_submodule(path)
@@ -91,7 +104,25 @@ def test_a_hook_sees_what_it_would_in_the_plain_model(path, device):
     for hook in hooks:
         hook.remove()
     model(x.detach())
-    assert len(seen) == 15 and variant(model).replayer.refusal is None
+    assert len(seen) == 15 and program(model).replayer.replayed_shapes == 1
+
+
+@pytest.mark.parametrize("path", ["stem", "stem.0", "stem.1", "pool", "last", "relu"])
+def test_a_forward_hook_is_part_of_the_replay(path, device):
+    model, x, seen = small(device), images(device), {"y": None}
+    model.get_submodule(path).register_forward_hook(lambda _, __, y: seen.update(y=y))
+
+    def observe():
+        loss = model(x).square().sum()
+        seen["y"].retain_grad()
+        loss.backward()
+        return seen["y"], seen["y"].grad.view(3, -1)
+
+    with kernels("reference"):
+        expected = observe()
+    for _ in range(4):
+        close(observe(), expected)
+    assert replays(model) == 2
 
 
 def test_grad_cam(device):
@@ -110,23 +141,23 @@ def test_a_hook_on_all_modules_fires(device):
     assert set(called) == set(model.modules())
 
 
-def test_a_pruned_model_is_planned_once(device):
+def test_a_pruned_model_is_not_traced_at_every_call(device):
     model = warmed(device)
     prune.l1_unstructured(model.inner[0], "weight", amount=0.5)
     for _ in range(4):
         model.zero_grad()
         model(images(device)).square().sum().backward()
     assert torch.equal(model.inner[0].weight_orig.grad != 0, model.inner[0].weight_mask.bool())
-    assert variant(model).calls == 4
+    assert traces(model) <= 3 and program(model).regions
 
 
 def test_a_model_that_always_changes_is_left_to_its_parts(device):
-    model, x = small(device), images(device)
-    for step in range(20):
-        model.step = step
+    model, x = with_forward(lambda m, x: m.features(x) * len(m.name), device), images(device)
+    for step in range(1, 6):
+        model.name = "x" * step
         model(x)
     assert "changes from one call to the next" in zoo.explain(model)
-    assert variant(model.stem).plan is not None
+    assert program(model.stem).regions and traces(model) == 3
     assert_as_plain(model, x)
 
 
@@ -153,8 +184,24 @@ def test_a_copy_uses_its_own_weights(duplicate, device):
     twin, before = duplicate(model), model(x).detach()
     twin.load_state_dict(Small().state_dict())
     assert_as_plain(twin, x, calls=4)
-    assert variant(twin).replayer.replayed_shapes == 1
+    assert replays(twin) == 2
     assert torch.equal(model(x), before)
+
+
+def test_a_pickle_loads_without_the_package(device):
+    file = io.BytesIO()
+    torch.save(zoo.accelerate(block(3, 8)), file)
+    with patch.dict(sys.modules, {name: None for name in sys.modules if name.startswith("zoo")}):
+        model = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert model(images("cpu")).shape == (3, 8, 8, 8) and not model._compiled_call_impl
+
+
+def test_a_shallow_copy_and_copied_attributes_run_their_own_model(device):
+    model = with_forward(lambda m, x: m.features(x) * m.gain, device, gain=1).eval()
+    shallow, average, x = copy.copy(model), copy.deepcopy(model), images(device)
+    vars(average).update({k: v for k, v in vars(model).items() if not k.startswith("_")})
+    shallow.gain, average.gain = 2, 3
+    close([shallow.to(device)(x), average(x)], [2 * model(x), 3 * model(x)])
 
 
 def test_a_replica_uses_its_own_weights(device):
@@ -189,8 +236,8 @@ def test_accelerating_changes_nothing_that_is_saved_or_matched():
 
 def test_a_model_and_its_graphs_go_with_its_last_reference(device):
     model = warmed(device)
-    (shape,) = variant(model).replayer._shapes.values()
-    alive = [weakref.ref(x) for x in (model, model.fc.weight, shape.graphs)]
+    (shape,) = program(model).replayer._shapes.values()
+    alive = [weakref.ref(x) for x in (model, model.fc.weight, shape.recordings[0])]
     gc.collect()
     gc.disable()
     try:

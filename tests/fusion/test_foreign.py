@@ -11,7 +11,7 @@ import torchvision
 from torch import nn
 
 import zoo
-from tests.fusion.plain import loss_of
+from tests.fusion.plain import loss_of, program
 from tests.models.parity import assert_as_accurate, on_the_gpu
 from zoo.bench.subjects import calibrate_bn
 from zoo.ops.checks.harness import relative_error
@@ -53,7 +53,7 @@ def check(plain, shape, device):
     ours = zoo.accelerate(copy.deepcopy(tamed(plain, shape)))
     assert_as_accurate(ours, plain, shape, device, torch.float32)
     if any(isinstance(layer, nn.BatchNorm2d | nn.MaxPool2d) for layer in plain.modules()):
-        assert "fused steps" in zoo.explain(ours)
+        assert " 0 of " not in zoo.explain(ours).splitlines()[0]
 
 
 @on_the_gpu
@@ -102,7 +102,7 @@ class UNet(nn.Module):
 
 def test_a_u_net(kernel_device):
     check(UNet().to(kernel_device), (2, 3, 13, 18), kernel_device)
-    assert zoo.explain(UNet()).startswith("UNet: 33 ops")
+    assert zoo.explain(UNet()).startswith("UNet: 21 of 23 ")
 
 
 @on_the_gpu
@@ -137,4 +137,4 @@ def test_faster_r_cnn_with_frozen_bn(kernel_device):
     for _ in range(4):
         errors = list(map(relative_error, observe(ours), expected))
         assert max(errors[:2]) < 1e-4 and errors[2] < 1e-2
-    assert "backbone.body: 17" in zoo.explain(ours) or "backbone: 1" in zoo.explain(ours)
+    assert program(ours.backbone).replayer.replayed_shapes == 1

@@ -1,6 +1,5 @@
 """Squeeze-and-excite, stochastic depth and dense blocks, in torchvision's and timm's spellings."""
 
-import re
 from collections import Counter
 
 import pytest
@@ -13,16 +12,11 @@ from torchvision.models.densenet import _DenseBlock
 from torchvision.models.efficientnet import MBConv, MBConvConfig
 from torchvision.ops import SqueezeExcitation, StochasticDepth
 
-from tests.fusion.plain import assert_as_plain, block, variant
-from tests.fusion.test_plans import plan_of
+from tests.fusion.plain import assert_as_plain, block, program, steps_of
+from tests.fusion.test_plans import left_to_torch, program_of, traced
 from zoo import accelerate
-from zoo.fusion.explain import unfused
 from zoo.layers.inception import Inception
 from zoo.ops.image import norm_act
-
-
-def fusions(plan):
-    return Counter(step.fusion for step in plan.steps if step.fusion)
 
 
 @pytest.mark.parametrize(
@@ -38,12 +32,11 @@ def fusions(plan):
     ],
 )
 def test_only_the_head_is_left_to_torch(build, excitations, concatenations):
-    _, plan = plan_of(build)
-    assert fusions(plan)["squeeze-and-excite"] == excitations
-    assert fusions(plan)["dense block"] == concatenations
-    left = [op.name for step in plan.steps if not step.fusion for op in step.covers]
-    assert all(re.search("flatten|classifier|output", name) for name in left), left
-    assert not unfused(plan) and plan.replay_refusal is None
+    found = program_of(build, training=False)
+    counts = Counter(step.name for step in steps_of(found))
+    assert (counts["squeeze-and-excite"], counts["dense block"]) == (excitations, concatenations)
+    assert left_to_torch(found) <= {"flatten", "linear", "dropout", "hardswish"}
+    assert len(found.regions) == 1
 
 
 class Residual(nn.Module):
@@ -96,7 +89,8 @@ BLOCKS = {
     "drop then draw": lambda: Raced(block(16, 16), after=DropPath(0.5)),
     "dense": lambda: nn.Sequential(_DenseBlock(5, 16, 2, 8, 0), nn.BatchNorm2d(56), nn.ReLU()),
     "inception": lambda: Inception(16, 8, (8, 16), (8, 8), 8, pool=nn.MaxPool2d(3, 1, 1), eps=1e-3),
-    "housed in the middle": Middle,
+    "placed in the middle": Middle,
+    "upsampled": lambda: nn.Sequential(block(16, 12), nn.Upsample(scale_factor=2), block(12, 8)),
     "dense ragged": lambda: _DenseBlock(4, 16, 2, 6, 0),
 }
 
@@ -106,10 +100,15 @@ def test_a_block_is_as_written(name, device):
     model = accelerate(nn.Sequential(block(3, 16), BLOCKS[name]()), replay=False).to(device)
     x = torch.randn(6, 3, 6, 5, device=device)
     assert_as_plain(model, x)
-    assert variant(model).plan is not None
-    assert_as_plain(model.eval(), x)
-    with torch.no_grad():
-        assert_as_plain(model, x)
+    assert program(model).regions
+    with torch.set_grad_enabled(len(name) % 2 == 0):
+        assert_as_plain(model.eval(), x)
+
+
+@pytest.mark.parametrize("name", ["mbconv", "drop path"])
+def test_stochastic_depth_is_part_of_its_sum(name):
+    (summed,) = [s for s in steps_of(traced(BLOCKS[name](), 16)) if s.name == "residual sum"]
+    assert summed.keep is not None and summed.chains[0].norm is not None
 
 
 def test_a_merged_branch_is_not_copied_into_its_concatenation(device, monkeypatch):

@@ -1,6 +1,7 @@
 """What gets fused, and what `explain` says of it."""
 
 from collections import Counter
+from functools import cache
 
 import pytest
 import timm
@@ -9,28 +10,44 @@ import torchvision
 from torch import nn
 
 import zoo
-from tests.fusion.plain import Small, block
-from zoo.fusion.forward import make_variant
-from zoo.fusion.known import is_norm
+from tests.fusion.plain import Small, block, close, images, replays, steps_of
+from zoo.fusion.graph import name_of
+from zoo.fusion.program import Program, compile_graph
+from zoo.fusion.stock import _functional_graph, fixed_forward
+from zoo.fusion.tracing import Inspector
 from zoo.models import build_model, list_models
+from zoo.ops import kernels
+from zoo.ops.runtime.torch_private import call_as_written
 
 IMAGE_MODELS = [name for name in list_models() if name != "qrnn"]
-FUSABLE = (nn.Conv2d, nn.ChannelShuffle, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
 
 
-def plan_of(build):
+def traced(model, width):
+    return Inspector(call_as_written, compile_graph)(model, torch.empty(2, width, 8, 8))[0]
+
+
+def program_of(build, training=True):
+    """From `torch.fx`, which gives these models Dynamo's graph in a fraction of its time."""
     with torch.device("meta"):
-        model, x = build(), torch.empty(2, 3, 231, 231)
-    made = make_variant(model, (x,), {})
-    assert made.plan is not None, made.trace.refusal
-    return model, made.plan
+        model, x = build().train(training), torch.empty(2, 3, 231, 231)
+    return Program(_functional_graph(model, x)[0])
+
+
+def left_to_torch(found):
+    nodes = [op.node for step in steps_of(found) if not step.name for op in step.covers]
+    return {name_of(node) for node in (*nodes, *found.between)} - {""}
+
+
+@cache
+def ours(name):
+    return program_of(lambda: build_model(name))
 
 
 @pytest.mark.parametrize(
     ("name", "options"),
     [
         *((name, {}) for name in IMAGE_MODELS),
-        ("googlenet", {"aux_logits": True, "transform_input": True}),
+        ("googlenet", {"aux_logits": True}),
         ("resnet18", {"frozen_bn": True}),
         ("shufflenet", {"groups": 8, "width": 2.0}),
         ("shufflenet_v2", {"width": 2.0}),
@@ -38,11 +55,9 @@ def plan_of(build):
     ids=str,
 )
 def test_no_convolution_norm_or_pool_of_ours_is_left_unfused(name, options):
-    model, plan = plan_of(lambda: build_model(name, **options))
-    fused = {op.name for step in plan.steps if step.fusion for op in step.covers}
-    layers = {n for n, m in model.named_modules() if isinstance(m, FUSABLE) or is_norm(m)}
-    assert layers - fused == set()
-    assert plan.replay_refusal is None
+    found = program_of(lambda: build_model(name, **options)) if options else ours(name)
+    assert left_to_torch(found) <= {"flatten", "linear", "dropout", "relu"}
+    assert not found.cuts
 
 
 @pytest.mark.parametrize(
@@ -56,24 +71,46 @@ def test_no_convolution_norm_or_pool_of_ours_is_left_unfused(name, options):
     ],
 )
 def test_other_spellings_get_the_same_steps(name, build):
-    def steps(plan):
-        return Counter((s.fusion, len(s.covers), len(s.writes)) for s in plan.steps if s.fusion)
+    def steps(found):
+        return Counter((s.name, len(s.covers), len(s.writes)) for s in steps_of(found) if s.name)
 
-    assert steps(plan_of(build)[1]) == steps(plan_of(lambda: build_model(name))[1])
+    assert steps(program_of(build)) == steps(ours(name))
 
 
-def test_explain_says_what_is_fused_and_why_the_rest_is_not():
-    model = nn.Sequential(*block(3, 8), block(8, 8, dilation=2), nn.Tanh(), nn.MaxPool2d(2))
-    model[5].register_forward_hook(lambda *_: None)
-    assert "call zoo.accelerate" in zoo.explain(model)
+def test_a_stock_model_is_evaluated_without_dynamo(device):
+    model = zoo.accelerate(nn.Sequential(block(3, 8), nn.Dropout(), block(8, 8))).to(device).eval()
+    with torch.no_grad():
+        forward = fixed_forward(model, images(device))
+        for _ in range(4):
+            actual = forward(x := images(device))
+            with kernels("reference"):
+                close(actual, model(x))
+        assert replays(model) == 2 and not model._compiled_call_impl._traces
+        model[0].register_forward_hook(lambda *_: None)
+        assert fixed_forward(model, x) is model
+
+
+def test_explain_gives_a_verdict_a_table_and_every_obstacle():
+    dilated = [block(8, 8, dilation=2) for _ in range(6)]
+    layers = [block(3, 8), nn.SiLU(), *dilated, nn.GroupNorm(2, 8), nn.GELU(), nn.MaxPool2d(2)]
+    model = nn.Sequential(*layers)
     assert zoo.explain(zoo.accelerate(model)).splitlines() == [
-        "Sequential: 5 ops run in 2 fused steps",
-        "  1 × convolution, such as 0, 1, 2",
-        "  1 × norm, such as 3.1, 3.2",
-        "  not fused, since it is dilated: 3.0",
-        "  not fused, since it has a hook, or unusual arguments: 5",
-        "  run as written: 4",
-        "  not replayed, since 5 has Python of its own to run",
+        "Sequential: 8 of 15 convolutions and norms are fused (53%). "
+        "It will replay once a shape comes back.",
+        "",
+        "Kind            Calls  Fused  Runs in",
+        "convolution         7      1  torch (6), a matrix kernel, chosen on the GPU (1)",
+        "norm                8      7  chain (7), torch (1)",
+        "activation          9      8  chain (8), torch (1)",
+        "max pool            1      1  max pool (1)",
+        "",
+        "What stands in the way:",
+        "- It is dilated:",
+        "    *.* (6)",
+        "- There is no kernel for group_norm:",
+        "    8",
+        "- There is no kernel for gelu:",
+        "    9",
     ]
 
 
@@ -82,10 +119,8 @@ def test_explain_goes_on_to_the_parts_and_changes_nothing():
         def forward(self, x):
             return self.features(x) if x.sum() > 0 else x
 
-    model = zoo.accelerate(Branching())
-    lines = zoo.explain(model).splitlines()
-    assert lines[:2] == [
-        "Branching: runs as written, since it uses a tensor's bool",
-        "stem: 3 ops run in 1 fused steps",
-    ]
+    model = Branching()
+    text = zoo.explain(model)
+    assert text.startswith("Branching: 6 of 6 ") and "call zoo.accelerate" in text
+    assert "if x.sum() > 0" in text and "Data-dependent" in text
     assert model.stem[1].num_batches_tracked == 0

@@ -11,9 +11,10 @@ from torch import nn
 from torchvision.models.shufflenetv2 import channel_shuffle
 from torchvision.ops import FrozenBatchNorm2d, SqueezeExcitation, StochasticDepth
 
-from tests.fusion.plain import variant
-from tests.models.parity import assert_as_accurate, observe
+from tests.fusion.plain import program
+from tests.models.parity import assert_as_accurate, observe, on_the_gpu
 from zoo import accelerate
+from zoo.ops.conv import spatial, tiles
 
 WIDTHS = (4, 6, 8, 12, 16, 18)
 ACTIVATIONS = [
@@ -49,8 +50,9 @@ class Shifted(nn.BatchNorm2d):
 class Network(nn.Module):
     """Each instruction adds a value, from layers and from any of the values before it."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, widths=WIDTHS):
         super().__init__()
+        self.choices = widths
         self.layers, self.program = nn.ModuleList(), []
         draw = random.Random(seed)
         self.widths = [draw.choice((3, 8, 12))]
@@ -89,8 +91,8 @@ class Network(nn.Module):
         return norm.train(draw.random() < 0.7)
 
     def _unit(self, draw, source, width=None, size=None):
-        inputs, width = self.widths[source], width or draw.choice(WIDTHS)
-        size, groups = size or draw.choice((1, 1, 3)), 1
+        inputs, width = self.widths[source], width or draw.choice(self.choices)
+        size, groups = size or draw.choice((1, 1, 3) if self.choices is WIDTHS else (1, 3, 3)), 1
         if size == 3 and width == inputs and draw.random() < 0.8:
             size, groups = draw.choice((3, 5)), width
         elif inputs % 2 == width % 2 == 0 and draw.random() < 0.2:
@@ -190,31 +192,53 @@ class Network(nn.Module):
         return tuple(values[index] for index in self.outputs if index and self.widths[index])
 
 
-def pair(seed):
-    plain = Network(seed)
-    return accelerate(copy.deepcopy(plain)), plain, (3, plain.widths[0], 5, 4)
+def pair(seed, widths=WIDTHS, size=(5, 4)):
+    plain = Network(seed, widths)
+    return accelerate(copy.deepcopy(plain)), plain, (3, plain.widths[0], *size)
 
 
-def check(seed, device):
-    ours, plain, shape = pair(seed)
+def check(seed, device, *scale):
+    ours, plain, shape = pair(seed, *scale)
     layout = torch.channels_last if seed % 4 < 2 else torch.contiguous_format
     dtype = torch.bfloat16 if seed % 2 else torch.float32
     assert_as_accurate(ours, plain, shape, device, dtype, layout, input_gradient=seed % 3 == 0)
 
     x = torch.randn(shape, device=device).contiguous(memory_format=layout)
-    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=seed % 2 == 1):
+    x.requires_grad_(seed % 3 == 0)
+    # Every other network is also traced without gradients.
+    mixed = torch.autocast(device.type, torch.bfloat16, enabled=seed % 2 == 1)
+    with torch.set_grad_enabled(seed % 8 < 4), mixed:
         outputs = zip(ours(x), plain(x), strict=True)
-    assert variant(ours).plan is not None, variant(ours).trace.refusal
+    assert program(ours).regions
     for actual, expected in outputs:
-        assert actual.shape == expected.shape
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         # On CUDA, some of torch's layers give NCHW within a channels_last model.
         if layout is torch.contiguous_format:
             assert actual.is_contiguous() or not expected.is_contiguous()
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(12))
 def test_the_plan_is_the_forward(seed, kernel_device):
     check(seed, kernel_device)
+
+
+@on_the_gpu
+@pytest.mark.parametrize("seed", range(12, 48))
+def test_more(seed, kernel_device):
+    check(seed, kernel_device)
+
+
+@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 5, 7))])
+def test_wide_networks_reach_the_3x3_kernels(seed, kernel_device, monkeypatch):
+    if not tiles.available(torch.empty(0, dtype=torch.bfloat16, device=kernel_device)):
+        pytest.skip("The 3×3 kernels need compute capability 9.")
+    launched = set()
+    for name in ("_forward", "_backward"):
+        kernel = getattr(spatial, name)
+        monkeypatch.setattr(spatial, name, lambda *a, f=kernel, **k: launched.add(f) or f(*a, **k))
+    monkeypatch.setattr(spatial, "FEWEST_PIXELS", 0)
+    check(seed, kernel_device, (60, 64), (2, 47))
+    assert len(launched) == 2
 
 
 @pytest.mark.slow
@@ -226,7 +250,6 @@ def test_many_more(seed, emulated):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_replay_is_the_plan_to_the_bit(seed, device):
     ours, _, shape = pair(seed)
-    ours.outputs = ours.outputs[-1:]
     eager = accelerate(copy.deepcopy(ours.to(device)), replay=False)
     for _ in range(4):
         x = torch.randn(shape, device=device).requires_grad_()

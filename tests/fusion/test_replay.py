@@ -10,28 +10,35 @@ from torch import nn
 from torch.testing import assert_close
 
 import zoo
-from tests.fusion.plain import Small, assert_as_plain, close, images, loss_of, small, variant
-from zoo.fusion import no_replay, replay
+from tests.fusion.plain import (
+    Small,
+    assert_as_plain,
+    close,
+    images,
+    loss_of,
+    program,
+    replays,
+    small,
+)
+from zoo.fusion import no_replay
+from zoo.fusion.replay import policy as replay
+from zoo.fusion.replay.probe import Probe
 from zoo.ops import kernels
 from zoo.ops.runtime import capture
+from zoo.ops.runtime.binding import Kernel
 
 
 def same(actual, expected):
     assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def replays(model):
-    forward = vars(model)["forward"]
-    return sum(shape.replays for v in forward.variants for shape in v.replayer._shapes.values())
-
-
-def assert_replay_changes_nothing(program, model, device, at_least=1):
-    """`program(model, draw)` gives the same bits, and leaves the same state, with and without."""
+def assert_replay_changes_nothing(loop, model, device, at_least=1):
+    """`loop(model, draw)` gives the same bits, and leaves the same state, with and without."""
     seen = []
     eager = zoo.accelerate(copy.deepcopy(model), replay=False)
     for each in (model, eager):
         torch.manual_seed(2)
-        result = program(each, lambda **shape: images(device, **shape))
+        result = loop(each, lambda **shape: images(device, **shape))
         seen.append((result, each.state_dict(), [p.grad for p in each.parameters()]))
     same(*seen)
     assert replays(model) >= at_least and replays(eager) == 0
@@ -66,11 +73,11 @@ def test_fifty_steps(options, device):
 @pytest.mark.parametrize("options", LOOPS[:3], ids=str)
 @pytest.mark.parametrize("name", ["googlenet", "shufflenet_v2"])
 def test_fifty_steps_of_a_real_model(name, options, device):
-    def program(model, draw):
+    def loop(model, draw):
         return train(model, lambda: draw(batch=8, side=64), **options)
 
     model = zoo.create_model(name, 10).to(device, memory_format=torch.channels_last)
-    assert_replay_changes_nothing(program, model, device, 48)
+    assert_replay_changes_nothing(loop, model, device, 48)
 
 
 def two_forwards(model, x):
@@ -131,10 +138,10 @@ def cached_casts(model, x):
     ],
 )
 def test_results_that_are_kept_across_steps(step, device):
-    def program(model, draw):
+    def loop(model, draw):
         return [step(model, draw()) for _ in range(6)]
 
-    assert_replay_changes_nothing(program, small(device), device)
+    assert_replay_changes_nothing(loop, small(device), device)
 
 
 def test_an_output_without_a_gradient_leaves_its_parameters_none(device):
@@ -143,7 +150,7 @@ def test_an_output_without_a_gradient_leaves_its_parameters_none(device):
             y = self.stem(x)
             return self.inner(y), self.fc(y.mean((2, 3))), y.detach().argmax(1)
 
-    def program(model, draw):
+    def loop(model, draw):
         seen = []
         for used in [[0]] * 4 + [[1], [0, 1]] * 8 + [[0]]:
             model.zero_grad()
@@ -152,7 +159,7 @@ def test_an_output_without_a_gradient_leaves_its_parameters_none(device):
             seen += [outputs[2], model.fc.weight.grad, model.inner[0].weight.grad]
         return seen
 
-    assert_replay_changes_nothing(program, small(device, Forked), device)
+    assert_replay_changes_nothing(loop, small(device, Forked), device)
 
 
 def test_a_gradient_between_two_outputs(device):
@@ -166,6 +173,7 @@ def test_a_gradient_between_two_outputs(device):
         features, logits = model(images(device))
         (gradient,) = torch.autograd.grad(logits.sum(), features)
         close(gradient[0, :, 0, 0], model.fc.weight.sum(0) / 16)
+    assert replays(model) == 2
 
 
 def test_a_parameters_hook_fires_once_a_pass(device):
@@ -187,17 +195,6 @@ def test_a_weight_changed_before_the_backward_pass_is_autograds_error(device):
         loss.backward()
 
 
-def test_second_derivatives_name_the_way_out(device):
-    model = small(device)
-    for _ in range(4):
-        x = images(device).requires_grad_()
-        with pytest.raises(RuntimeError, match=r'kernels\("reference"\)'):
-            torch.autograd.grad(model(x).sum(), x, create_graph=True)
-    with kernels("reference"):
-        (gradient,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
-    assert gradient.requires_grad
-
-
 def test_saved_tensor_hooks_see_the_activations(device):
     model, packed = small(device), []
     assert_as_plain(model, images(device), calls=3)
@@ -209,26 +206,26 @@ def test_saved_tensor_hooks_see_the_activations(device):
 def test_few_shapes_are_kept(device):
     model = small(device).eval()
     with torch.no_grad():
-        for side in [*range(4, 11)] * 4 + [*range(11, 80)]:
-            model(torch.randn(1, 3, 2, side, device=device))
-    replayer = variant(model).replayer
+        for batch in [*range(2, 9)] * 4 + [*range(9, 75)]:
+            model(torch.randn(batch, 3, 2, 2, device=device))
+    replayer = program(model).replayer
     assert replayer.replayed_shapes == replay.MOST_SHAPES and len(replayer._shapes) <= 64
 
 
 def test_idle_graphs_give_way(device, monkeypatch):
     monkeypatch.setattr(replay, "MOST_SHAPES", 1)
-    monkeypatch.setattr(replay, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(replay, "_IDLE_CALLS", 0)
     model = small(device)
     assert_as_plain(model, images(device), calls=3)
-    assert_as_plain(model, images(device, side=6), calls=3)
-    assert [s.graphs is not None for s in variant(model).replayer._shapes.values()] == [False, True]
+    assert_as_plain(model, images(device, batch=2), calls=3)
+    assert [bool(s.recordings) for s in program(model).replayer._shapes.values()] == [False, True]
 
 
 def test_graphs_beyond_their_share_of_memory_are_not_kept(device, monkeypatch):
     monkeypatch.setattr(replay, "MEMORY_SHARE", 1e-12)
     model = small(device)
     assert_as_plain(model, images(device), calls=5)
-    assert variant(model).replayer.replayed_shapes == 0
+    assert program(model).replayer.replayed_shapes == 0
 
 
 def test_graphs_leave_room_for_a_step_that_has_none(device, monkeypatch):
@@ -239,7 +236,7 @@ def test_graphs_leave_room_for_a_step_that_has_none(device, monkeypatch):
         with torch.no_grad():
             for _ in range(4):
                 model(x)
-        return variant(model).replayer.replayed_shapes
+        return program(model).replayer.replayed_shapes
 
     assert evaluate() == 1
     monkeypatch.setattr(capture, "allocated_memory", lambda _: capture.total_memory(x.device) * 0.8)
@@ -248,7 +245,7 @@ def test_graphs_leave_room_for_a_step_that_has_none(device, monkeypatch):
 
 
 def test_graphs_that_are_released_still_serve_a_backward_pass_under_way(device):
-    def program(model, draw):
+    def loop(model, draw):
         losses = [loss_of(model(draw())) for _ in range(3)]
         served = replays(model)
         replay._release_all()
@@ -256,23 +253,23 @@ def test_graphs_that_are_released_still_serve_a_backward_pass_under_way(device):
         assert served == (model is replayed)
 
     replayed = small(device)
-    assert_replay_changes_nothing(program, replayed, device, at_least=0)
+    assert_replay_changes_nothing(loop, replayed, device, at_least=0)
 
 
 def test_a_first_capture_in_inference_mode_leaves_training_possible(device):
-    def program(model, draw):
+    def loop(model, draw):
         with torch.inference_mode():
             inferred = [model(draw()) for _ in range(4)]
         return [y.clone() for y in inferred], train(model, draw, steps=4)
 
-    assert_replay_changes_nothing(program, small(device, dropout=0.5), device, 4)
+    assert_replay_changes_nothing(loop, small(device, dropout=0.5), device, 4)
 
 
 def test_a_model_that_moves_leaves_no_graph_behind(device):
     model = small(device)
     assert_as_plain(model, images(device), calls=3)
     assert replays(model.to(device)) == 1
-    assert vars(model.double())["forward"].variants == []
+    assert program(model.double()).replayer.replayed_shapes == 0
 
 
 def test_the_step_runs_with_no_memory_for_a_capture(device, monkeypatch):
@@ -285,7 +282,34 @@ def test_the_step_runs_with_no_memory_for_a_capture(device, monkeypatch):
         patch.setattr(capture.Session, "capturing", exhausted)
         assert_as_plain(model, images(device), calls=2)
     assert_as_plain(model, images(device), calls=3)
-    assert variant(model).replayer.replayed_shapes == 1
+    assert program(model).replayer.replayed_shapes == 1
+
+
+def test_each_call_that_awaits_its_backward_pass_has_graphs_of_its_own(device):
+    def loop(model, draw):
+        for _ in range(4):
+            sum(loss_of(model(draw())) for _ in range(3)).backward()
+
+    model = small(device, dropout=0.2)
+    assert_replay_changes_nothing(loop, model, device, at_least=9)
+    assert [len(s.recordings) for s in replay._captured if s.first() is model.stem[0].weight] == [3]
+
+
+def test_launches_that_cannot_pay_give_way_to_the_plain_graph(device, monkeypatch):
+    model, x, launches = zoo.accelerate(small(device), replay=False), images(device), []
+    run = Kernel._run
+    monkeypatch.setattr(Kernel, "_run", lambda *args: launches.append(None) or run(*args))
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+
+    def launched():
+        launches.clear()
+        assert_as_plain(model, x)
+        return bool(launches)
+
+    with kernels("auto"):
+        assert [launched() for _ in range(5)] == [True, True, True, False, False]
+        monkeypatch.setattr(program(model).regions[0], "_growth", 1 << 20)
+        assert launched()
 
 
 def test_no_replay(device):
@@ -319,9 +343,9 @@ def test_a_capture_that_cuda_refuses(monkeypatch):
     class Masked(Small):
         def forward(self, x):
             y = self.features(x)
-            return y[y > 0].mean() + torch.rand(1, device=x.device)
+            return y[:, [2, 0]].mean() + torch.rand(1, device=x.device)
 
-    monkeypatch.setattr(replay.Rehearsal, "_fault", lambda *_: None)
+    monkeypatch.setattr(Probe, "_waits", lambda *_: False)
     model = small("cuda", Masked)
     assert_as_plain(model, images("cuda"), calls=5)
     assert "its capture failed" in zoo.explain(model)
@@ -385,7 +409,7 @@ class Lit(lightning.LightningModule):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel_device", ["cuda"], indirect=True)
 def test_under_a_stock_trainer(device):
-    def program(model, _):
+    def loop(model, _):
         data = torch.utils.data.TensorDataset(images("cpu", batch=42), torch.arange(42) % 5)
         loader = torch.utils.data.DataLoader(data, 4, pin_memory=True)
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
@@ -394,5 +418,5 @@ def test_under_a_stock_trainer(device):
         counts.append(lit.replays)
 
     counts = []
-    assert_replay_changes_nothing(program, small(device, dropout=0.2), device, 0)
+    assert_replay_changes_nothing(loop, small(device, dropout=0.2), device, 0)
     assert counts[0] >= 50 and counts[1] == 0

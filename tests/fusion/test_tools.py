@@ -12,9 +12,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import zoo
-from tests.fusion.plain import Small, close, images, loss_of, small, variant
+from tests.fusion.plain import Small, close, images, loss_of, program, replays, small
 from tests.fusion.taped import taped
-from tests.models.parity import observe, on_the_gpu
+from tests.models.parity import observe
 from tests.ops.emulator import emulate
 from zoo.ops import kernels
 from zoo.ops.runtime.backend import cuda_math
@@ -61,30 +61,28 @@ def test_torchscript(device):
     close(torch.jit.script(model)(x), model(x))
 
 
-@on_the_gpu
-def test_compile_runs_the_plan_and_sees_changes(device):
-    from functorch.compile import make_boxed_func
-    from torch._dynamo.backends.common import aot_autograd
+def test_the_backend_is_a_second_way_in(device):
+    torch.compiler.reset()
+    plain, x = Small().to(device), images(device)
+    model = copy.deepcopy(plain)
+    compiled = torch.compile(model, backend="zoo")
+    for _ in range(4):
+        close(*[list(observe(m, x, torch.float32).values()) for m in (compiled, plain)])
+    assert replays(model) == 2
 
+
+def test_the_users_own_compile_gets_the_plain_model_and_its_settings(device):
     def note(graph, _):
-        called.update(str(node.target) for node in graph.graph.nodes)
-        called.update(str(node.args[0]) for node in graph.graph.nodes if node.args)
-        return make_boxed_func(graph)
+        seen.append(sum(node.target is torch.conv2d for node in graph.graph.nodes))
+        assert torch._dynamo.config.skip_nnmodule_hook_guards
+        return graph
 
     torch.compiler.reset()
-    model, called, x = small(device), set(), images(device)
-    eager = copy.deepcopy(model)
-    model.compile(fullgraph=True, backend=aot_autograd(fw_compiler=note))
-    for change in [
-        lambda m: None,
-        lambda m: m.stem.append(nn.Tanh()),
-        lambda m: m.inner.eval(),
-        lambda m: setattr(m.stem[1], "momentum", 0.5),
-    ]:
-        change(model), change(eager)
-        close(observe(model, x, torch.float32), observe(eager, x, torch.float32))
-    close(observe(model, x[1:], torch.float32), observe(eager, x[1:], torch.float32))
-    assert "zoo.norm_forward.default" in called
+    model, x, seen = small(device).eval(), images(device), []
+    model.stem.register_forward_hook(lambda _, __, y: y * 2)
+    expected = model(x)
+    close(torch.compile(model, backend=note)(x), expected)
+    assert seen == [3] and not vars(x)
 
 
 def test_the_signature_is_the_models():
@@ -117,13 +115,13 @@ def test_a_flop_counter_counts(device):
     assert counts[0] == counts[1] > 0
 
 
-def _on_ranks(rank, world, program, kind, store):
+def _on_ranks(rank, world, loop, kind, store):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world)
     with ExitStack() as stack:
         for context in [emulate(), taped()] if kind == "cpu" else [kernels("cuda")]:
             stack.enter_context(context)
         stack.enter_context(cuda_math(tf32=False, autotune=False, deterministic=True))
-        program(rank, torch.device(kind))
+        loop(rank, torch.device(kind))
     dist.destroy_process_group()
 
 
@@ -140,7 +138,7 @@ def _ddp(rank, device):
             optimizer.step(), optimizer.zero_grad()
         states.append(each.state_dict())
     torch.testing.assert_close(*states, rtol=0, atol=0)
-    assert variant(model).replayer.replayed_shapes == 1
+    assert program(model).replayer.replayed_shapes == 1
     weights = [torch.empty(5, 12) for _ in range(2)]
     dist.all_gather(weights, model.fc.weight.detach().cpu())
     assert torch.equal(*weights)
@@ -169,6 +167,6 @@ DEVICES = [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", mark
 
 
 @pytest.mark.parametrize("kind", DEVICES)
-@pytest.mark.parametrize(("program", "world"), [(_ddp, 2), (_fsdp, 1)], ids=["ddp", "fsdp"])
-def test_distributed(program, world, kind, tmp_path):
-    mp.spawn(_on_ranks, (world, program, kind, tmp_path / "store"), world)
+@pytest.mark.parametrize(("loop", "world"), [(_ddp, 2), (_fsdp, 1)], ids=["ddp", "fsdp"])
+def test_distributed(loop, world, kind, tmp_path):
+    mp.spawn(_on_ranks, (world, loop, kind, tmp_path / "store"), world)

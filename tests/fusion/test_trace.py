@@ -1,7 +1,10 @@
 """A `forward` is any Python, and tracing may freeze none of it."""
 
 import random
+import sys
+import time
 from collections import OrderedDict
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,14 +15,23 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import zoo
-from tests.fusion.plain import Small, assert_as_plain, block, close, images, small, variant
+from tests.fusion.plain import (
+    Small,
+    assert_as_plain,
+    block,
+    close,
+    images,
+    program,
+    replays,
+    small,
+    traces,
+    with_forward,
+)
+from zoo.fusion.accelerated import accelerated
 from zoo.ops import kernels
 
-
-def with_forward(forward, device, **attributes):
-    model = small(device, type("Net", (Small,), {"forward": forward}))
-    vars(model).update(attributes)
-    return model
+DICE = random.Random()
+SCALE = 1.0
 
 
 class Reversed(torch.autograd.Function):
@@ -40,7 +52,8 @@ def without_gradients(self, x):
 
 def in_float32(self, x):
     with torch.autocast(x.device.type, torch.bfloat16):
-        return self.stem[0](x).float().round()
+        y = self.stem[0](x).float().round()
+    return self.stem[1:](y)
 
 
 def changes_its_input(self, x):
@@ -62,6 +75,28 @@ def shares_a_norm(self, x):
     return self.inner[1](first).relu() + second
 
 
+def checks_types(self, x):
+    y = self.features(x)
+    facts = isinstance(y.size(2), int), y.dtype is torch.float32, type(self.fc.bias) is nn.Parameter
+    return y if all(facts) else -y
+
+
+def changes_a_viewed_value(self, x):
+    y = self.stem[:2](x)
+    flat = y.flatten(1)
+    return self.inner(y.relu_()), flat
+
+
+def switches_a_mode(self, x):
+    teacher = self.stem.eval()(x).detach()
+    return self.stem.train()(x) - teacher
+
+
+@cache
+def cached_noise(device):
+    return torch.rand(12, 1, 1, device=device, generator=torch.Generator(device).manual_seed(0))
+
+
 PLANNED = {
     "view": lambda self, x: self.features(x).view(x.size(0), -1),
     "sizes": lambda self, x: F.interpolate(self.features(x), x.shape[2:]) * x.shape[0] ** 0.5,
@@ -71,39 +106,46 @@ PLANNED = {
     "isinstance": lambda self, x: self.features(x) if isinstance(x, torch.Tensor) else None,
     "own tensors": lambda self, x: self.features(x) * self.fc.weight.sum() * len(self.fc.bias),
     "nested outputs": lambda self, x: OrderedDict(a=[self.stem(x)], b=self.features(x * 2)),
-    "mask": lambda self, x: (y := self.features(x))[y > 0.1].mean(),
     "returns its input": lambda self, x: (x, self.features(x)),
     "changes its input": changes_its_input,
     "changes a value": changes_a_value_between_its_readers,
     "shares a norm": shares_a_norm,
+    "a computed shape": lambda self, x: y if (y := self.features(x)).shape[2] > 2 else -y,
+    "no_grad": without_gradients,
+    "autocast": in_float32,
+    "type tests": checks_types,
+    "a view that is changed later": changes_a_viewed_value,
+    "a mode and back": switches_a_mode,
 }
 AS_WRITTEN = {
     "data": lambda self, x: self.features(x) * (2 if x.sum() > 0 else 3),
     "item": lambda self, x: self.features(x) * x.max().item(),
     "torch's dice": lambda self, x: self.features(x) * (2 if torch.rand(1) < 0.5 else 3),
-    "a computed shape": lambda self, x: y if (y := self.features(x)).shape[2] > 2 else -y,
+    "mask": lambda self, x: (y := self.features(x))[y > 0.1].mean(),
+    "a cache": lambda self, x: self.features(x) * cached_noise(x.device),
     "function": lambda self, x: self.inner(Reversed.apply(self.stem(x))),
     "checkpoint": lambda self, x: checkpoint(self.inner, self.stem(x), use_reentrant=False),
     "reentrant": lambda self, x: checkpoint(self.inner, self.stem(x), use_reentrant=True),
-    "no_grad": without_gradients,
-    "autocast": in_float32,
 }
 
 
 @pytest.mark.parametrize("name", [*PLANNED, *AS_WRITTEN])
-def test_it_is_the_plain_model_at_every_size(name, device):
+def test_it_is_the_plain_model_and_a_short_batch_costs_no_trace(name, device):
     model = with_forward((PLANNED | AS_WRITTEN)[name], device)
-    for side in (8, 8, 8, 8, 4):
-        assert_as_plain(model, images(device, side=side))
-    assert (variant(model).plan is not None) == (name in PLANNED), variant(model).trace.refusal
-    assert name in AS_WRITTEN or len(vars(model)["forward"].variants) == 1
+    for batch in (3, 3, 3, 3, 2):
+        assert_as_plain(model, images(device, batch))
+    assert traces(model) == 1
+    if name in AS_WRITTEN:
+        assert isinstance(accelerated(model).last, str) and program(model.inner).regions
+    else:
+        assert program(model).regions
 
 
 def test_a_branch_on_the_inputs_shape_has_a_plan_each_way(device):
     model = with_forward(lambda self, x: self.features(x) * (2 if x.shape[3] > 8 else 3), device)
     for side in (8, 10, 6, 12):
         assert_as_plain(model, images(device, side=side))
-    assert [v.plan is not None for v in vars(model)["forward"].variants] == [True, True]
+    assert program(model).regions and traces(model) == 3
 
 
 def test_optional_arguments(device):
@@ -117,12 +159,12 @@ def test_optional_arguments(device):
         assert_as_plain(model, x, extra={"noise": torch.randn_like(x)})
 
 
-@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, DICE.random])
 def test_pythons_random_numbers_are_drawn_in_every_call(draw, device):
     model = with_forward(lambda self, x: self.features(x).sum() * 0 + draw(), device)
-    random.seed(3), np.random.seed(3)
+    random.seed(3), np.random.seed(3), DICE.seed(3)
     actual = [model(images(device)).item() for _ in range(5)]
-    random.seed(3), np.random.seed(3)
+    random.seed(3), np.random.seed(3), DICE.seed(3)
     assert actual == pytest.approx([draw() for _ in range(5)])
 
 
@@ -194,15 +236,67 @@ def test_a_setting_in_an_object_or_a_list_is_read_in_every_call(device):
         assert_as_plain(second, images(device))
 
 
-def test_a_layer_that_cannot_be_traced_is_called_in_its_place(device):
+def test_the_blocks_around_a_layer_that_cannot_be_traced_are_fused(device):
     class Clipped(nn.Module):
         def forward(self, x):
             return x.clamp(max=x.mean().item())
 
-    model = zoo.accelerate(nn.Sequential(*block(3, 6), Clipped(), *block(6, 6))).to(device)
+    model = zoo.accelerate(nn.Sequential(block(3, 6), Clipped(), block(6, 6))).to(device)
     assert_as_plain(model, images(device), calls=4)
-    assert "6 ops run in 2 fused steps" in zoo.explain(model)
-    assert "not replayed, since 3 has Python of its own" in zoo.explain(model)
+    assert "4 of 4 convolutions and norms are fused" in zoo.explain(model)
+    assert "x.clamp(max=x.mean().item())" in zoo.explain(model)
+
+
+def test_a_number_that_changes_at_every_step_costs_no_trace_each_time(device, monkeypatch):
+    def forward(self, x, offset):
+        return self.features(x) * SCALE * type(self).gain * self.config.gain + offset + self.step
+
+    model = with_forward(forward, device, config=type("Config", (), {}))
+    for step in range(2, 10):
+        monkeypatch.setattr(sys.modules[__name__], "SCALE", 1 + step / 7)
+        type(model).gain, model.config.gain, model.step = 1 / (step + 0.5), step + 0.1, step
+        assert_as_plain(model, images(device), offset=step / 10)
+    assert traces(model) == 2 and replays(model) == 5
+
+
+def test_the_clock_is_read_in_every_call(device):
+    model = with_forward(lambda self, x: (self.features(x), time.perf_counter()), device)
+    for _ in range(4):
+        assert time.perf_counter() < model(images(device))[1]
+
+
+def test_patched_methods_and_classes_are_seen(device, monkeypatch):
+    class Doubling(nn.Conv2d):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model, x = with_forward(Small.forward, device), images(device)
+    for patch in [
+        lambda: None,
+        lambda: setattr(type(model), "features", lambda self, x: self.stem(x)),
+        lambda: monkeypatch.setattr(nn.ReLU, "forward", lambda _, x: x.abs()),
+        lambda: setattr(model.stem[0], "__class__", Doubling),
+        lambda: setattr(model.stem, "forward", lambda x: x.repeat(1, 4, 1, 1)),
+    ]:
+        patch()
+        assert_as_plain(model, x, calls=3)
+        assert program(model)
+
+
+def test_unusual_numbers_and_a_scripted_child(device):
+    first, second = block(3, 8, stride=2), block(np.int64(8), np.int64(8), np.int64(3))
+    first[0].stride = 1
+    scripted = torch.jit.script(nn.Sequential(nn.Tanh()))
+    model = zoo.accelerate(nn.Sequential(first, scripted, second)).to(device)
+    assert_as_plain(model, images(device), calls=3)
+    assert replays(first) == 1
+
+
+def test_a_fault_of_the_planner_leaves_the_plain_model(device, monkeypatch):
+    monkeypatch.setattr("zoo.fusion.program.make_plan", lambda _: 1 / 0)
+    model = zoo.accelerate(block(3, 8)).to(device)
+    assert_as_plain(model, images(device))
+    assert "division by zero" in zoo.explain(model)
 
 
 def test_one_image_without_a_batch(device):
@@ -218,7 +312,7 @@ def test_a_lazy_layer(device):
     model = zoo.accelerate(nn.Sequential(*block(3, 6), nn.LazyConv2d(4, 1), nn.ReLU())).to(device)
     model(images(device))
     assert_as_plain(model, images(device), calls=4)
-    assert "5 ops" in zoo.explain(model)
+    assert "3 of 3" in zoo.explain(model)
 
 
 def test_the_models_own_error_is_raised(device):

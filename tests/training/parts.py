@@ -37,6 +37,25 @@ class Viewing(nn.Module):
         return (logits, self.fc(x.view(len(x), -1))) if self.training else logits
 
 
+class Schedule(Callback):
+    """Changes a class attribute, which the network reads, at each of these steps."""
+
+    gain = 1.0
+
+    def __init__(self, steps):
+        self.steps = steps
+
+    def on_train_start(self, trainer, task):
+        Schedule.gain = 1.0
+
+    def on_train_batch_start(self, trainer, task, batch, batch_idx):
+        if trainer.global_step in self.steps:
+            Schedule.gain /= 2
+
+    def on_fit_end(self, trainer, task):
+        Schedule.gain = 1.0
+
+
 class Quirk(nn.Module):
     def __init__(self, kind):
         super().__init__()
@@ -49,8 +68,11 @@ class Quirk(nn.Module):
             return x + x[x > 0].mean()
         if self.kind == "random":
             return x * (1 + random.random())
-        self.calls += self.kind == "counter"
-        return x
+        if self.kind == "counter":
+            self.calls += 1
+        if self.kind == "listing":
+            SEEN.append(x.detach())
+        return x * Schedule.gain
 
 
 def dense_loss(logits, shares):

@@ -109,6 +109,8 @@ def test_compile_trains_inside_the_graph(text):
         ([f"model={PATH}.Viewing"], 1),
         (["model.quirk=item"], 0),
         (["model.quirk=mask"], 0),
+        ([f"callbacks.x._target_={PATH}.Schedule", "callbacks.x.steps=[4]"], 1),
+        ([f"callbacks.x._target_={PATH}.Schedule", "callbacks.x.steps=[3,4,5,6]"], 0),
         *(
             ([f"callbacks.x._target_={PATH}.Meddler", f"callbacks.x.what={what}"], 1)
             for what in ("lr", "weight_decay", "mode")

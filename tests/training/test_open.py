@@ -32,6 +32,7 @@ from zoo.tasks.language import LanguageTask
 from zoo.training.capturable import why_not_capturable
 from zoo.training.lightning import loop
 from zoo.training.recipe import Optim, Recipe
+from zoo.training.step import TrainStep
 from zoo.training.task import Task
 from zoo.weights.checkpoint import read_checkpoint, write_checkpoint
 
@@ -328,3 +329,21 @@ def test_a_stock_trainer_fits_the_language_task(tmp_path):
     task = LanguageTask(model, Recipe(Optim("adamw", lr=0.05)), data.vocabulary, 4)
     stock_trainer(max_epochs=3).fit(task, data)
     assert task.metrics["val/perplexity"] < 2
+
+
+@pytest.mark.parametrize(
+    ("quirk", "steps", "expected"),
+    [
+        ("null", [2], ["forget"]),
+        ("null", [1, 2, 3], ["forget"] * 2 + ["free_loss"]),
+        ("listing", [], ["free_loss"]),
+    ],
+)
+def test_a_steps_graph_follows_the_users_python_state(own, monkeypatch, quirk, steps, expected):
+    calls = []
+    monkeypatch.setattr(Task, "_graphed", True)
+    for name in ("forget", "free_loss"):
+        monkeypatch.setattr(TrainStep, name, lambda _, name=name: calls.append(name))
+    schedule = [f"callbacks.x._target_={parts.PATH}.Schedule", f"callbacks.x.steps={steps}"]
+    assert train(*own, f"model.quirk={quirk}", *schedule, "out=a") == 0
+    assert calls == expected

@@ -197,3 +197,14 @@ def test_the_step_schedule_drops_at_its_milestones():
     ] * 2
     thirds = [learning_rate(Optim(schedule="step"), step, 90) for step in (29, 30, 59, 60)]
     assert thirds == pytest.approx([0.1, 0.01, 0.01, 0.001])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_unused_parameter_does_not_decay_under_accumulation(device):
+    model = network(device)
+    model.spare = nn.Parameter(torch.ones(4, device=device))
+    step, _ = make_step(model, Recipe(SGD, accumulate=2))
+    before = model[0].weight.detach().clone()
+    for index, batch in enumerate(batches(device)):
+        step(batch, update=index % 2 == 1)
+    assert model.spare.eq(1).all() and not torch.equal(model[0].weight, before)

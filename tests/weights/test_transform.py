@@ -11,6 +11,7 @@ from torchvision import transforms
 
 import zoo
 from tests.cli.trained_runs import paint, save_run
+from tests.fusion.plain import program
 from zoo.errors import UserError
 from zoo.ops import kernels
 from zoo.weights.checkpoint import Checkpoint
@@ -81,8 +82,7 @@ def test_embedding_in_a_loop_keeps_one_fused_plan(kernel_device):
         features = embed(model, images)
         with kernels("reference"):
             torch.testing.assert_close(features, model.features(images), rtol=1e-2, atol=1e-3)
-    (variant,) = model.forward.variants
-    assert variant.plan is not None, variant.trace.refusal
+    assert program(model).regions
 
 
 @pytest.mark.parametrize(

@@ -5,15 +5,13 @@ come from events at the cuts, inside one graphed pass of the whole model.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import Tensor, fx, nn
 
 from zoo.bench.costs import Cost, total_floor_ms, total_flops
 from zoo.bench.machine import DTYPES
@@ -23,14 +21,16 @@ from zoo.bench.timing import Mark, Timing, benchmarking, graphed, measure
 from zoo.bench.turns import Turns
 from zoo.bench.workers import Job, Record
 from zoo.bench.workloads import Workload
-from zoo.fusion import no_replay
-from zoo.fusion.forward import make_variant
-from zoo.fusion.operations import Kind, Op
+from zoo.fusion.accelerated import accelerate, accelerated, decelerate
+from zoo.fusion.chain import Values
+from zoo.fusion.graph import layers_around, tensors_of
 from zoo.fusion.plan import Plan, Step
+from zoo.fusion.program import Program
+from zoo.fusion.replay.policy import direct_launches
 from zoo.layers import FrozenBatchNorm2d
 from zoo.ops import kernels
 from zoo.ops.runtime.backend import describe_kernels, use_kernels
-from zoo.training.precision import autocast
+from zoo.ops.runtime.torch_private import is_module_tensor, tree_leaves
 
 # These are fused with their neighbours, or too small for a row of their own.
 _NEVER_CUT = (nn.Conv2d, nn.BatchNorm2d, FrozenBatchNorm2d, nn.MaxPool2d, nn.ReLU, nn.Dropout)
@@ -83,7 +83,8 @@ def _cuttable(
     subject: ImageSubject,
 ) -> tuple[nn.Module, dict[nn.Module, str], dict[str, nn.Module]]:
     """A copy of our model, the names of its weighted layers, and its blocks by name."""
-    model = subject.fresh_model("ours")
+    # With traces of its own, since its plans are going to be changed.
+    model = accelerate(decelerate(subject.fresh_model("ours")))
     weighted: dict[nn.Module, str] = {
         m: name for name, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)
     }
@@ -150,26 +151,52 @@ def _magnitudes(x: Tensor) -> list[float]:
     return [sizes.mean(dtype=torch.float32).item(), sizes.max().item()]
 
 
-def _marked(plan: Plan, ends: Sequence[Any], mark: Callable[[int, list[Tensor]], None]) -> Plan:
-    """`plan`, calling `mark` after the step that computes each of the nodes `ends`."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Marking(Step):
+    see: Callable[[list[Tensor]], None]
+    watched: list[Hashable]
 
-    def see(index: int, _: Any, *values: Any) -> tuple[()]:
-        tensors = [x for x in tree_leaves(values) if isinstance(x, Tensor) and x.dim() > 1]
-        mark(index, [x for x in tensors if x.grad_fn is not None] or tensors)
-        return ()
+    def run(self, values: Values) -> None:
+        found = tree_leaves([values[key] for key in self.watched])
+        tensors = [x for x in found if isinstance(x, Tensor) and x.dim() > 1]
+        self.see([x for x in tensors if x.grad_fn is not None] or tensors)
 
-    steps = []
+    @property
+    def reads(self) -> list[Hashable]:
+        return self.watched
+
+    @property
+    def writes(self) -> list[Hashable]:
+        return []
+
+
+def _end_of(cut: _Cut, graph: fx.Graph) -> fx.Node:
+    """The node that gives a block's output, or its input."""
+    inside = [node for node in graph.nodes if cut.block in layers_around(node)]
+    if not cut.before:
+        return inside[-1]
+    read = (source for node in inside for source in node.all_input_nodes)
+    return next(x for x in read if x not in inside and tensors_of(x) and not is_module_tensor(x))
+
+
+def _marked(plan: Plan, ends: Sequence[str], mark: Callable[[int, list[Tensor]], None]) -> Plan:
+    """`plan`, calling `mark` after the step that computes each of the nodes named `ends`."""
+    steps: list[Step] = []
     for step in plan.steps:
-        nodes = [op.node for op in step.covers]
-        found = [index for index, end in enumerate(ends, 1) if end in nodes]
+        names = [op.node.name for op in step.covers]
+        found = [index for index, end in enumerate(ends, 1) if end in names]
         # A block's last shuffle is folded into the weights of the convolution after it.
-        folded = [op.kind for op in step.covers[:2]] == [Kind.SHUFFLE, Kind.CONVOLUTION]
-        early = [index for index in found if folded and ends[index - 1] is nodes[0]]
-        steps += [Step(partial(see, index), step.reads, []) for index in early]
+        early = {
+            index: [chain.source.node]
+            for index in found
+            for chain in step.chains
+            if chain.shuffle and chain.shuffle.node.name == ends[index - 1]
+        }
+        steps += [_Marking(see=partial(mark, i), watched=[*keys]) for i, keys in early.items()]
         steps.append(step)
-        steps += [Step(partial(see, i), step.writes, []) for i in found if i not in early]
-    reads = (value for step in steps for value in step.reads if isinstance(value, Op))
-    return Plan(steps, [next(op for op in reads if op.node.op == "placeholder")], None)
+        late = [index for index in found if index not in early]
+        steps += [_Marking(see=partial(mark, i), watched=step.writes) for i in late]
+    return replace(plan, steps=steps)
 
 
 def _time_cuts(
@@ -193,16 +220,18 @@ def _time_cuts(
             marks[-1].record()
             model.zero_grad()
 
-    with torch.set_grad_enabled(training), autocast(device, dtype):
-        variant = make_variant(model, batch[:1], {}) if use_kernels(batch[0]) else None
-    if variant is None or variant.plan is None:
+    if use_kernels(batch[0]):
+        with direct_launches(), torch.set_grad_enabled(training):
+            subject.loss(model, *batch, dtype)
+    call = accelerated(model)
+    if call and isinstance(call.last, Program):
+        # A hook would unfuse what it watches, so the marks go between the plan's steps.
+        ends = [_end_of(cut, call.last.graph).name for cut in cuts]
+        for region in call.last.regions:
+            region.plan = _marked(region.plan, ends, mark)
+    else:
         for index, cut in enumerate(cuts, 1):
             _watch(blocks[cut.block], cut.before, partial(mark, index))
-    else:
-        # A hook would unfuse what it watches, so the marks go between the plan's steps.
-        ends = [variant.trace.calls[cut.block][not cut.before] for cut in cuts]
-        plan, modules = _marked(variant.plan, ends, mark), list(model.modules())
-        vars(model)["forward"] = lambda images: plan(modules, [images])[0]
-    with no_replay():
+    with direct_launches():
         work()
-    return measure(graphed(work, device), device, seconds, marks)
+        return measure(graphed(work, device), device, seconds, marks)

@@ -16,7 +16,7 @@ from zoo.bench import peers
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.crop_resize import crop_resize
 from zoo.ops.image.max_pool import pool
-from zoo.ops.image.norm import Norm, Normed
+from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.image.window import make_window
 from zoo.ops.sequence.embed_tokens import embed_tokens
 from zoo.ops.sequence.pad_weight import pad_weight
@@ -131,7 +131,7 @@ def _bias_relu_pool(device: torch.device) -> list[Op]:
         return [_normal(shape, device, dtype), _normal(shape[1:2], device, torch.float32)]
 
     def call(x: Tensor, bias: Tensor) -> Tensor:
-        return pool([Normed(x, shape[1], (Norm(shape[1], bias=bias),), Activation.RELU)], window)
+        return pool([Pending(x, shape[1], (Norm(shape[1], bias=bias),), Activation.RELU)], window)
 
     name = _label("bias, ReLU and max pool 2/2", shape)
     return [Op(name, Call(call, draw), _passes(shape, 2.5, 0.5))]

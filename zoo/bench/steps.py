@@ -24,7 +24,7 @@ from zoo.bench.timing import (
 from zoo.bench.turns import Turns
 from zoo.bench.workers import Job, Record, attempt
 from zoo.bench.workloads import Workload
-from zoo.fusion import no_replay
+from zoo.fusion.replay.policy import direct_launches
 from zoo.ops import kernels
 from zoo.ops.runtime.backend import cuda_math, describe_kernels
 from zoo.ops.sgd import SGD
@@ -106,7 +106,7 @@ def _run_plan(
     workload: Workload, plan: Sides, settings: Settings, turns: Turns
 ) -> Iterator[Record]:
     device = settings.device
-    with kernels(settings.kernels), benchmarking(device), no_replay():
+    with kernels(settings.kernels), benchmarking(device), direct_launches():
         subject = make_subject(workload, device)
         load_libraries(device)
         ours_in = [precision for precision, sides in plan.items() if "ours" in sides]

@@ -13,11 +13,11 @@ from torch.nn import functional as F
 from zoo.bench.costs import Cost, language_costs, layer_costs
 from zoo.bench.peers import LSTMLanguageModel, build_peer, freeze_peer
 from zoo.bench.workloads import Workload
-from zoo.fusion.known import HOOKS, is_stochastic_depth
-from zoo.fusion.state import twins
+from zoo.fusion.accelerated import decelerate
 from zoo.layers import freeze_bn
 from zoo.models import list_models
 from zoo.ops import kernels
+from zoo.ops.runtime.torch_private import HOOKS
 from zoo.tasks.layout import guard_cpu_gradients
 from zoo.training.precision import autocast
 
@@ -107,10 +107,10 @@ class ImageSubject(Subject):
     def named_costs(self) -> dict[str, Cost]:
         workload = self.workload
         shape = (workload.batch, 3, workload.size, workload.size)
-        empty = twins(list(self.peer.modules()), lambda _, __, tensor: tensor.detach().to("meta"))
-        for module in empty:
+        empty = copy.deepcopy(self.peer).to("meta")
+        for module in empty.modules():
             vars(module).update({hooks: OrderedDict() for hooks in HOOKS})
-        return layer_costs(empty[0].eval(), torch.empty(shape, device="meta"))
+        return layer_costs(empty.eval(), torch.empty(shape, device="meta"))
 
 
 class LanguageSubject(Subject):
@@ -158,7 +158,7 @@ class LanguageSubject(Subject):
 
 def plain_copy(model: nn.Module) -> nn.Module:
     """A copy that is not accelerated."""
-    return copy.deepcopy(twins(list(model.modules()), lambda _, __, tensor: tensor)[0])
+    return decelerate(copy.deepcopy(model))
 
 
 def make_subject(workload: Workload, device: torch.device) -> Subject:
@@ -190,6 +190,6 @@ def without_dropout(model: nn.Module) -> nn.Module:
     for layer in model.modules():
         if isinstance(layer, nn.Dropout):
             layer.p = 0.0
-        elif is_stochastic_depth(layer):
+        elif type(layer).__name__ in ("DropPath", "StochasticDepth"):
             layer.eval()
     return model

@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from zoo.fusion import no_replay
+from zoo.fusion.replay.policy import direct_launches
 from zoo.ops.checks.harness import CheckFailed, relative_error
 from zoo.ops.runtime.backend import cuda_math, kernels
+from zoo.ops.runtime.capture import Session
 from zoo.training.graphs import EAGER_CALLS, Graphed
 from zoo.training.precision import autocast
 
@@ -76,14 +77,14 @@ def _train(
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-5, momentum=0.9, fused=True)
 
     def step(batch: Tensor, targets: Tensor) -> None:
-        with no_replay(), autocast(batch.device, dtype):
+        with direct_launches(), autocast(batch.device, dtype):
             # A mean would leave gradients that float16 loses.
             loss = F.cross_entropy(model(batch), targets, reduction="sum")
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    call = Graphed(step, torch.cuda.Stream(images.device)) if graph else step
+    call = Graphed(step, Session(images.device)) if graph else step
     for batch, targets in zip(images, labels, strict=True):
         call(batch.contiguous(memory_format=torch.channels_last), targets)
 

@@ -1,7 +1,7 @@
-"""Puts the kernels into any convnet: trace, plan, lower and replay."""
+"""Puts the kernels into any convnet: capture a graph, cut it into regions, plan and replay."""
 
+from zoo.fusion.accelerated import accelerate
 from zoo.fusion.explain import explain
-from zoo.fusion.forward import accelerate
-from zoo.fusion.replay import no_replay
+from zoo.fusion.replay.policy import no_replay
 
 __all__ = ["accelerate", "explain", "no_replay"]

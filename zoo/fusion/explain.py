@@ -1,18 +1,38 @@
 """An account of what the fuser does with a model."""
 
 import inspect
+import re
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
-from zoo.fusion.forward import Accelerated, Variant, make_variant
-from zoo.fusion.known import is_layer, is_norm
-from zoo.fusion.plan import Plan
+from zoo.fusion.accelerated import accelerated, is_fusable_layer
+from zoo.fusion.chain import Chain
+from zoo.fusion.graph import example, layers_around, name_of
+from zoo.fusion.operations import Kind
+from zoo.fusion.program import Program, compile_graph
+from zoo.fusion.tracing import Inspector, Untraceable
+from zoo.ops.conv.choose import Engine, Epilogue, choose
+from zoo.ops.conv.packing import Filters
+from zoo.ops.image.pending import Pending
+from zoo.ops.runtime.torch_private import call_as_written, size_hint
 
-_NAMES_SHOWN = 4
+_CONVOLUTIONS = {"conv1d", "conv2d", "conv3d", "conv_transpose2d"}
+_NORMS = {"batch_norm", "group_norm", "layer_norm", "instance_norm"}
+_TOO_SMALL = "so few calls lead to its outputs that only a large batch pays for the kernels"
+_KINDS = {
+    Kind.ACTIVATION: "activation",
+    Kind.ADD: "sum",
+    Kind.CAT: "concatenation",
+    Kind.SHUFFLE: "shuffle",
+    Kind.MAX_POOL: "max pool",
+    Kind.AVG_POOL: "average pool",
+    Kind.ADAPTIVE_POOL: "average pool",
+}
 
 
 def explain(model: nn.Module, *args: Any, **kwargs: Any) -> str:
@@ -21,94 +41,158 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> str:
     The account is of a call with these arguments, which is not made. Without any, it is of the
     last call on the kernels, or else of a batch of images in the model's present mode.
     """
-    return "\n".join(_account(model, type(model).__name__, "", args, kwargs))
+    account = _Account()
+    account.add(model, "", args, kwargs)
+    return "\n".join(account.lines(model))
 
 
-def _variant(module: nn.Module, args: Any, kwargs: Any) -> Variant:
-    forward = vars(module).get("forward")
-    if not (args or kwargs):
-        if isinstance(forward, Accelerated) and forward.variants:
-            return forward.variants[0]
-        first = next(m for m in module.modules() if isinstance(m, nn.Conv2d) or is_norm(m))
-        width = first.in_channels if isinstance(first, nn.Conv2d) else len(first.running_mean)  # type: ignore[arg-type]
-        args = (torch.empty(2, width, 224, 224, device="meta"),)
-    return make_variant(module, args, kwargs)
+class _Account:
+    def __init__(self) -> None:
+        #: For each kind, how many run on each kernel. Torch's own has the name "".
+        self.kernels: dict[str, Counter[str]] = defaultdict(Counter)
+        #: The layers that each obstacle holds back.
+        self.obstacles: dict[str, list[str]] = defaultdict(list)
+        self.programs: list[Program] = []
+        self.pieces = 0
 
-
-def _takes_one_argument(module: nn.Module) -> bool:
-    try:
-        inspect.signature(type(module).forward).bind(module, None)
-    except TypeError:
-        return False
-    return True
-
-
-def _account(module: nn.Module, title: str, path: str, args: Any, kwargs: Any) -> Iterator[str]:
-    if not any(isinstance(m, nn.Conv2d) or is_norm(m) for m in module.modules()):
-        if not path:
-            yield f"{title}: it has no convolution or batch norm, and runs as written"
-        return
-    if is_layer(module):
-        yield f"{title}: a lone layer, which runs as written"
-        return
-    forward = vars(module).get("forward")
-    called = isinstance(forward, Accelerated) and bool(forward.variants)
-    reason = None
-    if isinstance(forward, Accelerated) and forward.gave_up:
-        reason = "it changes from one call to the next"
-    elif type(module).forward is not nn.Module.forward:
-        if not (args or kwargs or called or _takes_one_argument(module)):
-            reason = "it takes several arguments; call it once, or give them to explain"
-        elif (variant := _variant(module, args, kwargs)).plan is None:
-            reason = variant.trace.refusal
-        else:
-            yield from _planned(title, path, variant, forward)
+    def add(self, module: nn.Module, path: str, args: Any, kwargs: Any) -> None:
+        layers = [each for each in module.modules() if is_fusable_layer(each)]
+        if layers == [module] or not layers:
+            for layer in layers:
+                self.kernels["norm" if "running_var" in layer._buffers else "convolution"][""] += 1
+                self.obstacles["it is called by code that runs as written"].append(path)
             return
-    if reason:
-        yield f"{title}: runs as written, since {reason}"
-    for name, child in module.named_children():
-        yield from _account(child, f"{path}{name}", f"{path}{name}.", (), {})
+        found = _program(module, layers[0], args, kwargs)
+        if isinstance(found, Program):
+            self._add_program(found, path)
+            return
+        if found:
+            self.obstacles[f"it runs as written around its parts, since {found}"].append(path)
+        for name, child in module.named_children():
+            self.add(child, f"{path}.{name}".lstrip("."), (), {})
+
+    def _add_program(self, program: Program, path: str) -> None:
+        self.programs.append(program)
+        for region in program.regions:
+            if region.refusal:
+                where = _layer_of(region.plan.outputs[-1], path)
+                self.obstacles[f"what ends there is not replayed, since {region.refusal}"] += [
+                    where
+                ]
+            idle = region.small and len(program.regions) > 1
+            self.pieces += not (idle or region.refusal or region.second_order)
+            for step in region.plan.steps:
+                engines = {chain.conv: _engine(chain) for chain in step.chains if chain.conv}
+                for op in step.covers:
+                    kernel = "" if idle else engines.get(op, step.name or "")
+                    why = _TOO_SMALL if idle and step.name else op.obstacle
+                    self._count(op.node, op.kind, kernel, why, path)
+        for node in program.between:
+            reason = "it lies outside the planned regions" if _kind_of(node, Kind.OTHER) else None
+            self._count(node, Kind.OTHER, "", reason, path)
+        for node in program.cuts:
+            name = name_of(node) or getattr(node.target, "__name__", str(node.target))
+            reason = f"the replay is cut in two at {name.strip('_')}, which Python must run"
+            self.obstacles[reason].append(_layer_of(node, path))
+
+    def _count(self, node: fx.Node, kind: Kind, kernel: str, why: str | None, path: str) -> None:
+        if title := _kind_of(node, kind) or (why not in (None, _TOO_SMALL) and "activation"):
+            self.kernels[title][kernel] += 1
+        if why and not kernel:
+            self.obstacles[why].append(_layer_of(node, path))
+
+    def lines(self, model: nn.Module) -> Iterator[str]:
+        title = type(model).__name__
+        counts = [self.kernels.get(kind, Counter()) for kind in ("convolution", "norm")]
+        total = sum(each.total() for each in counts)
+        if not total:
+            yield f"{title} has no convolution or norm, and runs as written."
+            return
+        fused = total - sum(each[""] for each in counts)
+        share = f"{fused} of {total} convolutions and norms are fused ({100 * fused // total}%)"
+        yield f"{title}: {share}. {self._replay(model)}"
+        yield f"\n{'Kind':15}{'Calls':>6}{'Fused':>7}  Runs in"
+        for kind, counter in self.kernels.items():
+            kernels = ", ".join(f"{name or 'torch'} ({n})" for name, n in counter.most_common())
+            yield f"{kind:15}{counter.total():6}{counter.total() - counter['']:7}  {kernels}"
+        if self.obstacles:
+            yield "\nWhat stands in the way:"
+        for reason, names in self.obstacles.items():
+            yield f"- {reason[0].upper()}{reason[1:]}:"
+            listed = _listed([name or title for name in names])
+            yield textwrap.fill(listed, 100, initial_indent="    ", subsequent_indent="    ")
+
+    def _replay(self, model: nn.Module) -> str:
+        call = accelerated(model)
+        if call is None:
+            return "That is not in effect: call zoo.accelerate(model)."
+        if not (call.replay and self.pieces):
+            return "It is not replayed, so the kernels run only on batches large enough to pay."
+        pieces = f" in {self.pieces} pieces" if self.pieces > 1 else ""
+        if any(program.regions and program.replayer.replayed_shapes for program in self.programs):
+            return f"It replays from CUDA graphs{pieces}."
+        return f"It will replay{pieces} once a shape comes back."
+
+
+def _program(module: nn.Module, first: Any, args: Any, kwargs: Any) -> Program | str:
+    """What a call runs, or why it runs as written. A mere container gives an empty reason."""
+    call = accelerated(module)
+    if not (args or kwargs):
+        if call and call.last:
+            return call.last
+        if type(module).forward is nn.Module.forward:
+            return ""
+        try:
+            inspect.signature(module.forward).bind(None)
+        except TypeError:
+            return "it takes several arguments: call it once, or give them to explain"
+        like = first._buffers.get("running_var", first.weight)
+        width = len(like) if like.dim() == 1 else like.shape[1] * getattr(first, "groups", 1)
+        args = (like.new_empty(2, width, 224, 224),)
+    try:
+        return Inspector(call_as_written, compile_graph)(module, *args, **kwargs)[0]
+    except Untraceable as error:
+        return str(error)
+
+
+def _kind_of(node: fx.Node, kind: Kind) -> str | None:
+    if name_of(node) in _CONVOLUTIONS:
+        return "convolution"
+    if kind is Kind.NORM or name_of(node) in _NORMS:
+        return "norm"
+    return _KINDS.get(kind) or {"max_pool2d": "max pool", "avg_pool2d": "average pool"}.get(
+        name_of(node)
+    )
+
+
+def _engine(chain: Chain) -> str:
+    """Of the forward pass. Which dense kernel it is depends on the card."""
+    assert chain.conv is not None
+    x, conv = example(chain.source.node), chain.conv.detail
+    if conv.depthwise:
+        return "depthwise kernel"
+    if not x.is_cuda:
+        return "a matrix kernel, chosen on the GPU"
+    dtype = example(chain.conv.node).dtype
+    shape = [size_hint(size) for size in x.shape]
+    like = torch.empty((), dtype=dtype, device=x.device).expand(shape)
+    filters = Filters((like.new_empty(()).expand(conv.shape),), *conv[3:])
+    mode = Epilogue.MOMENTS if chain.trains else Epilogue.RELU if chain.rectifies else Epilogue.NONE
+    engine: Engine = choose(Pending(like, shape[1]), filters, mode).result
+    return engine.value
+
+
+def _layer_of(node: fx.Node, path: str) -> str:
+    """The name of the innermost module that made the call."""
+    return ".".join([path, *layers_around(node)[-1:]]).strip(".")
 
 
 def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more
-
-
-def unfused(plan: Plan) -> dict[str, list[str]]:
-    """The convolutions, norms and pools that torch runs, under the reason for each."""
-    found = defaultdict(list)
-    for step in plan.steps:
-        for op in step.covers:
-            if step.fusion is None and op.obstacle:
-                found[op.obstacle].append(op.name)
-    return found
-
-
-def _planned(title: str, path: str, variant: Variant, forward: Any) -> Iterator[str]:
-    plan, replayer = variant.plan, variant.replayer
-    assert plan is not None and replayer is not None
-    fused = [step for step in plan.steps if step.fusion]
-    yield f"{title}: {sum(len(step.covers) for step in fused)} ops run in {len(fused)} fused steps"
-    for fusion, count in Counter(step.fusion for step in fused).most_common():
-        first = next(step for step in fused if step.fusion == fusion)
-        yield f"  {count} × {fusion}, such as {_listed([path + op.name for op in first.covers])}"
-    for reason, names in unfused(plan).items():
-        yield f"  not fused, since {reason}: {_listed([path + name for name in names])}"
-    others = [
-        path + op.name
-        for step in plan.steps
-        for op in step.covers
-        if not (step.fusion or op.obstacle or op.node.meta.get("symbol"))
-        and op.node.op in ("call_module", "call_function")
-    ]
-    if others:
-        yield f"  run as written: {_listed(others)}"
-    if not isinstance(forward, Accelerated):
-        yield "  not in effect: call zoo.accelerate(model)"
-    elif not forward.replay or replayer.refusal:
-        yield f"  not replayed, since {replayer.refusal if forward.replay else 'replay=False'}"
-    elif replayer.replayed_shapes:
-        yield f"  replayed from CUDA graphs at {replayer.replayed_shapes} shape(s) of input"
-    else:
-        yield "  replayed from CUDA graphs once a shape of input comes back"
+    """Every name, with those that differ only in their numbers as one pattern."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[re.sub(r"\d+", "*", name)].append(name)
+    return ", ".join(
+        alike[0] if len(set(alike)) == 1 else f"{pattern} ({len(alike)})"
+        for pattern, alike in groups.items()
+    )

@@ -1,96 +1,96 @@
-"""A trace in the planner's terms. Module, function and method spellings become one kind of op."""
+"""A region in the planner's terms. Function and method spellings become one kind of op."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx, nn
-from torch._prims_common import suggest_memory_format
+from torch import Tensor, fx
 
-from zoo.fusion import lower
-from zoo.fusion.known import is_norm, is_replayable, is_stochastic_depth, widens
-from zoo.fusion.shuffles import written_shuffle
-from zoo.fusion.symbols import name_of, written_in_place
-from zoo.fusion.trace import Trace
+from zoo.fusion import idioms
+from zoo.fusion.graph import example, is_differentiable, name_of, shape_of
+from zoo.fusion.idioms import BatchNorm
+from zoo.ops.conv.depthwise import SIZES, STRIDES
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.excite import Gate
 from zoo.ops.image.layout import pair
 from zoo.ops.image.max_pool import MOST_TAPS
-from zoo.ops.image.window import make_window
+from zoo.ops.image.window import Window, make_window
 from zoo.ops.runtime.binding import DTYPES
+from zoo.ops.runtime.torch_private import size_hint
 
-# Below this many weights, a late gradient saves too little memory to matter.
-_LARGE_LINEAR = 1 << 23
+# Block-diagonal weights multiply this many times as much as grouped ones.
+_MOST_GROUPS = 8
+GROUPED = "cuDNN is faster at these groups"
 
 
 class Kind(Enum):
     """What an op is. Its `detail` is given beside each."""
 
     OTHER = auto()
-    CONVOLUTION = auto()
-    NORM = auto()
+    CONVOLUTION = auto()  # The `Convolution`.
+    NORM = auto()  # The `BatchNorm`.
     ACTIVATION = auto()  # The `Activation`.
     GATE = auto()  # The `Gate`.
     ADD = auto()
     PRODUCT = auto()
-    DROP_PATH = auto()
     CAT = auto()
     SHUFFLE = auto()  # The groups.
     SPLIT = auto()  # The widths. Its readers are the parts.
     PART = auto()  # Its place in the split.
     MAX_POOL = auto()  # The `Window`.
     AVG_POOL = auto()  # The `Window`, and whether padding counts.
-    ADAPTIVE_POOL = auto()  # The size, and whether the two unit dimensions are dropped.
-    LINEAR = auto()
+    ADAPTIVE_POOL = auto()  # The size.
 
 
-@dataclass(eq=False, repr=False)
+class Convolution(NamedTuple):
+    weight: fx.Node
+    bias: fx.Node | None
+    shape: tuple[int, ...]
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    groups: int
+
+    @property
+    def depthwise(self) -> bool:
+        size = self.shape[-1]
+        fits = self.groups > 1 and size in SIZES and self.shape == (self.groups, 1, size, size)
+        square = self.stride[0] == self.stride[1] and self.stride[0] in STRIDES
+        return fits and square and self.padding == (size // 2, size // 2)
+
+    @property
+    def pointwise(self) -> bool:
+        return max(*self.shape[2:], *self.stride) == 1 and max(self.padding) == 0
+
+
+@dataclass(eq=False)
 class Op:
-    """One call, and what is known of its result before any data is seen."""
+    """One call, or a few that spell one thing. The last of the `nodes` gives the result."""
 
-    node: fx.Node
-    inputs: list["Op"]
-    module: Any = None
+    nodes: list[fx.Node]
+    #: The images that it reads, once for each time. An op of no known kind lists all it reads.
+    inputs: list["Op"] = field(default_factory=list)
     kind: Kind = Kind.OTHER
     detail: Any = None
     #: One entry for each time that the result is read.
     readers: list["Op"] = field(default_factory=list)
-    #: The channel count, where the result is known to be an (N, C, H, W) tensor of floats.
-    width: int | None = None
-    #: Whether it is known to be one image, (C, H, W).
-    unbatched: bool = False
-    #: Whether the plain model has the result in NCHW, or the op whose result has the same layout.
-    planar: "bool | Op | None" = None
-    #: A dtype that the plain model widens the result to.
-    widened: torch.dtype | None = None
-    in_place: bool = False
-    #: Whether nothing else shares the result's memory.
-    fresh: bool = False
     #: Whether it takes any strides. It hands them on to its result, unless it `ends_layout`.
     any_layout: bool = False
     ends_layout: bool = False
-    #: No work moves from one epoch to another. Whatever may change a tensor starts a new one.
-    epoch: int = 0
-    #: Why a convolution, norm or pool is left to torch.
+    #: Why a convolution, norm, activation or pool is left to torch.
     obstacle: str | None = None
 
-    @property
-    def index(self) -> int:
-        """Of its module."""
-        return self.node.meta["module"]
+    def __post_init__(self) -> None:
+        self.node = self.nodes[-1]
+        #: The channel count, where the result is an (N, C, H, W) tensor that the kernels take.
+        self.width: Any = width_of(self.node)
 
-    @property
-    def name(self) -> str:
-        if self.node.op == "call_module":
-            return str(self.node.target)
-        return f"{self.node.meta['path']}.{name_of(self.node.target).strip('_')}".lstrip(".")
+    def __repr__(self) -> str:
+        return self.node.name
 
     def sole_reader(self) -> "Op | None":
-        only = len(self.readers) == 1 and self.readers[0].epoch == self.epoch
-        return self.readers[0] if only else None
+        return self.readers[0] if len(self.readers) == 1 else None
 
     def next(self, kind: Kind) -> "Op | None":
         """Its sole reader, if that is of `kind`."""
@@ -98,326 +98,284 @@ class Op:
         return reader if reader and reader.kind is kind else None
 
 
-_ACTIVATIONS = {each.name.lower(): each for each in Activation if each is not Activation.NONE}
-_GATES = {each.name.lower(): each for each in Gate}
-_LAYER_NAMES: dict[type, str] = {
-    nn.ReLU: "relu",
-    nn.ReLU6: "relu6",
-    nn.SiLU: "silu",
-    nn.Hardswish: "hardswish",
-    nn.Hardsigmoid: "hardsigmoid",
-    nn.Sigmoid: "sigmoid",
-    nn.GELU: "gelu",
-    nn.LeakyReLU: "leaky_relu",
-    nn.Mish: "mish",
-    nn.ELU: "elu",
-    nn.Tanh: "tanh",
-}
-_ELEMENTWISE = {*_LAYER_NAMES.values(), "hardtanh", "neg", "abs", "clamp"}
-_ARITHMETIC = {"add", "sub", "mul", "div", "truediv"}
-# They keep the channels, and give a new tensor in their input's layout.
-_RESAMPLERS = {"interpolate", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}
-_RESAMPLING_LAYERS = (nn.Upsample, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
+def width_of(node: Any) -> int | None:
+    shape = shape_of(node)
+    fits = len(shape) == 4 and isinstance(shape[1], int) and example(node).dtype in DTYPES
+    return shape[1] if fits else None
 
 
-def read_operations(
-    traced: Trace, modules: Sequence[nn.Module], inputs: Sequence[Tensor]
-) -> list[Op]:
-    """The ops that have an effect, in order. The last is the output."""
+def layout_of(node: fx.Node) -> torch.memory_format | None:
+    """Of a 4-D result in the plain model, or None if its dimensions lie in some other order."""
+    value = example(node)
+    sizes, strides = ([size_hint(n) for n in each] for each in (value.shape, value.stride()))
+    orders = {torch.contiguous_format: (0, 1, 2, 3), torch.channels_last: (0, 2, 3, 1)}
+    for layout, order in orders.items():
+        steps = [strides[dim] for dim in order if sizes[dim] != 1]
+        if steps == sorted(steps, reverse=True):
+            return layout
+    return None
+
+
+def read_operations(graph: fx.Graph) -> list[Op]:
+    """In order. The inputs come first, and the last is the output."""
+    found = {node: _read(node) for node in graph.nodes}
     ops: dict[fx.Node, Op] = {}
-    unneeded: set[fx.Node] = set()
-    for node in traced.graph.nodes:
-        sources: list[fx.Node] = []
-        fx.node.map_arg((node.args, node.kwargs), sources.append)
-        op = ops[node] = Op(node, [ops[source] for source in sources])
-        if node.op == "placeholder":
-            x = inputs[node.meta["index"]]
-            op.width = x.shape[1] if x.dim() == 4 and x.dtype in DTYPES else None
-            op.unbatched = x.dim() == 3
-        elif node.op == "get_attr" or node.meta.get("symbol"):
-            unneeded.add(node)
-            op.any_layout = op.ends_layout = True
-        elif node.op == "call_module":
-            op.module = modules[op.index]
-            if node.meta["sealed"]:
-                op.obstacle = "it has a hook, or unusual arguments"
-            else:
-                _read_layer(op)
-        elif shuffle := written_shuffle(node, lambda source: ops[source].width):
-            unneeded.update(shuffle.inner)
-            op.inputs, op.planar = [ops[shuffle.source]], True
-            _same_width(op, Kind.SHUFFLE, shuffle.groups)
-        elif node.op == "call_function":
-            _read_call(op)
-        _inherit(op)
-
-    kept = []
-    for op in reversed(ops.values()):
-        if op.readers or op.node not in unneeded:
-            kept.append(op)
-            for source in op.inputs:
-                source.readers.insert(0, op)
-    _mark_epochs(kept[::-1])
-    return kept[::-1]
+    inner: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if node not in inner:
+            ops[node] = Op([*found[node].inner, node])
+            inner.update(found[node].inner)
+    output = ops[graph.output_node()]
+    for node, op in reversed(ops.items()):
+        reading = found[node]
+        op.kind, op.detail, op.obstacle = reading.kind, reading.detail, reading.obstacle
+        op.any_layout, op.ends_layout = reading.any_layout, reading.ends_layout
+        read: list[fx.Node] = []
+        fx.node.map_arg([(each.args, each.kwargs) for each in op.nodes], read.append)
+        read = [source for source in read if source not in op.nodes]
+        images = read if op.kind is Kind.OTHER else reading.images
+        op.inputs = [ops[source] for source in images]
+        for source in op.inputs:
+            source.readers.append(op)
+        # A weight that was computed must be as the plain model has it, like an output.
+        for weight in set(read) - set(images):
+            ops[weight].readers.append(output)
+    return list(reversed(ops.values()))
 
 
-def _inherit(op: Op) -> None:
-    if op.any_layout and op.inputs and not op.ends_layout:
-        first = op.inputs[0]
-        op.unbatched = first.unbatched and op.width is None
-        if op.planar is None:
-            op.planar = first.planar
-        if op.widened is None and not isinstance(op.module, nn.Conv2d | nn.ConvTranspose2d):
-            op.widened = next((x.widened for x in op.inputs if x.widened is not None), None)
-    if op.planar is None:
-        op.planar = op
+@dataclass
+class _Reading:
+    kind: Kind = Kind.OTHER
+    detail: Any = None
+    images: list[Any] = field(default_factory=list)
+    inner: list[fx.Node] = field(default_factory=list)
+    any_layout: bool = True
+    ends_layout: bool = False
+    obstacle: str | None = None
 
 
-def _mark_epochs(ops: list[Op]) -> None:
-    epoch = 0
-    for op in ops:
-        changes = False
-        if op.in_place:
-            # With nobody else to see it, a change in place is a new tensor.
-            target = op.inputs[0]
-            op.fresh = target.fresh and len(target.readers) == 1
-            changes = not op.fresh
-            if changes:
-                op.kind = Kind.OTHER
-        elif op.node.op == "call_module" and not op.fresh:
-            own = type(op.module).__module__.startswith("torch.nn.modules.")
-            changes = op.node.meta["sealed"] or not (own and is_replayable(op.module))
-        op.epoch = epoch + changes
-        epoch += 2 * changes
-
-
-def _same_width(op: Op, kind: Kind = Kind.OTHER, detail: Any = None) -> None:
-    op.width, op.any_layout, op.fresh = op.inputs[0].width, True, True
-    if op.width is not None:
-        op.kind, op.detail = kind, detail
-
-
-def _read_layer(op: Op) -> None:
-    layer, kind, source = op.module, type(op.module), op.inputs[0]
-    op.in_place = bool(op.node.meta.get("in_place"))
-    if kind is nn.Conv2d:
-        _read_convolution(op)
-    elif kind is nn.ConvTranspose2d:
-        op.any_layout = op.fresh = True
-        op.width = layer.out_channels if source.width else None
-        op.planar = _weights_planar(layer.weight)
-    elif is_norm(layer):
-        op.width, op.any_layout, op.fresh = lower.norm_width(layer), True, True
-        op.widened = layer.weight.dtype if widens(layer) else None
-        tensors = (layer.weight, layer.bias, layer.running_mean, layer.running_var)
-        if source.width not in (None, op.width) or source.unbatched:
-            op.obstacle, op.width = "its input has another shape", None
-        elif any(t is not None and t.dtype not in DTYPES for t in tensors):
-            op.obstacle = "its tensors have neither 16 nor 32 bits"
-        else:
-            op.kind = Kind.NORM
-    elif kind in _LAYER_NAMES:
-        _read_elementwise(op, _LAYER_NAMES[kind])
-    elif kind is nn.MaxPool2d:
-        geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
-        _max_pool2d(op, *geometry, layer.ceil_mode, layer.return_indices)
-    elif kind is nn.AvgPool2d:
-        geometry = (layer.kernel_size, layer.stride, layer.padding, layer.ceil_mode)
-        _avg_pool2d(op, *geometry, layer.count_include_pad, layer.divisor_override)
-    elif kind is nn.AdaptiveAvgPool2d:
-        _adaptive_avg_pool2d(op, layer.output_size)
-    elif kind is nn.ChannelShuffle:
-        _channel_shuffle(op, layer.groups)
-    elif kind is nn.Linear:
-        op.fresh = True
-        plain = type(layer.weight) is nn.Parameter and layer.bias is not None
-        if plain and layer.weight.numel() >= _LARGE_LINEAR:
-            op.kind = Kind.LINEAR
-    elif kind is nn.Flatten:
-        _flatten(op, layer.start_dim, layer.end_dim)
-    elif is_stochastic_depth(layer):
-        _same_width(op, Kind.DROP_PATH)
-    elif kind in _RESAMPLING_LAYERS:
-        _same_width(op)
-    elif kind in (nn.Dropout, nn.Dropout2d, nn.GroupNorm, nn.SyncBatchNorm, nn.InstanceNorm2d):
-        # Dropout's mask depends on the layout.
-        op.width, op.fresh = source.width, True
-    elif isinstance(layer, (nn.Conv2d, nn.BatchNorm2d, *_RESAMPLING_LAYERS)):
-        op.obstacle = f"{kind.__name__} is a class of its own"
-
-
-def _weights_planar(weight: Tensor) -> bool | None:
-    """False where a weight makes torch's result channels_last. Otherwise the input decides."""
-    return False if suggest_memory_format(weight) is torch.channels_last else None
-
-
-def _read_convolution(op: Op) -> None:
-    conv, source = op.module, op.inputs[0]
-    op.any_layout, op.fresh, op.planar = True, True, _weights_planar(conv.weight)
-    if source.unbatched:
-        op.obstacle = "its input has no batch dimension"
-        return
-    op.width, op.obstacle = len(conv.weight), lower.obstacle(conv)
-    if source.width not in (None, conv.weight.shape[1] * conv.groups):
-        op.obstacle = "its input has another width"
-    if op.obstacle is None:
-        op.kind = Kind.CONVOLUTION
-
-
-def _read_elementwise(op: Op, name: str) -> None:
-    kind = Kind.ACTIVATION if name in _ACTIVATIONS else Kind.GATE if name in _GATES else Kind.OTHER
-    _same_width(op, kind, _ACTIVATIONS.get(name) or _GATES.get(name))
-
-
-def _read_call(op: Op) -> None:
-    node, function = op.node, op.node.target
-    op.in_place = written_in_place(function, node.kwargs) and bool(op.inputs)
-    name = name_of(function).strip("_")
-    home = getattr(function, "__module__", None) or "torch"
-    if not (op.inputs and node.args and home.split(".")[0] in ("torch", "_operator")):
-        return
-    if name in ("cat", "concat", "concatenate"):
-        _bound(_cat, op, node.args[1:])
-    elif node.args[0] is not op.inputs[0].node:
-        return
-    elif name in _ELEMENTWISE and len(op.inputs) == 1:
-        _read_elementwise(op, name)
-    elif name in _ARITHMETIC:
-        _read_arithmetic(op, name)
-    elif function is operator.getitem:
-        _part(op, node.args[1])
-    elif name in _CALLS and len(op.inputs) == 1:
-        _bound(_CALLS[name], op, node.args[1:])
-    elif name in _RESAMPLERS:
-        _same_width(op)
-
-
-def _bound(read: Callable[..., None], op: Op, args: Sequence[Any]) -> None:
+def _read(node: fx.Node) -> _Reading:
+    name = name_of(node).strip("_")
+    read = _READERS.get(name.removeprefix("i") if name in ("iadd", "imul") else name)
+    if read is None:
+        return _Reading(any_layout=name in _ANY_LAYOUT, obstacle=_NO_KERNEL.get(name))
     try:
-        read(op, *args, **op.node.kwargs)
-    except TypeError:
-        op.kind = Kind.OTHER  # A spelling that we don't know, or one that torch is going to refuse.
+        reading = read(node, *node.args, **node.kwargs)
+    except TypeError:  # A spelling that we don't know, or a size where a number is needed.
+        return _Reading(any_layout=False, obstacle=_UNUSUAL if name in _LAYERS else None)
+    if reading.kind in (Kind.OTHER, Kind.PART):
+        return reading
+    if not all(map(width_of, reading.images)):
+        obstacle = "its input is not a batch of images in 16 or 32 bits"
+    elif width_of(node) and layout_of(node) is None:
+        obstacle = "its input has an unusual layout"
+    else:
+        return reading
+    return _Reading(any_layout=False, obstacle=obstacle if name in _LAYERS else None)
 
 
-def _read_arithmetic(op: Op, name: str) -> None:
-    op.any_layout = op.fresh = True
-    tensors = [source for source in op.inputs if not source.node.meta.get("symbol")]
-    widths = {source.width for source in tensors}
-    known = widths - {None}
-    # One channel would broadcast to the other's, whatever those are.
-    if len(known) == 1 and (known != {1} or widths == known):
-        (op.width,) = known
-    if op.width and len(tensors) == len(op.node.args) == 2 and not op.node.kwargs:
-        op.kind = {"add": Kind.ADD, "mul": Kind.PRODUCT}.get(name, Kind.OTHER)
+def _numbers(*values: Any) -> list[tuple[int, int]]:
+    pairs = [pair(value) for value in values]
+    if not all(type(number) is int for each in pairs for number in each):
+        raise TypeError
+    return pairs
 
 
-def _cat(op: Op, dim: Any = 0) -> None:
-    widths = [source.width for source in op.inputs]
-    op.any_layout = op.fresh = True
-    if dim in (1, -3) and None not in widths and isinstance(op.node.args[0], tuple | list):
-        op.kind, op.width = Kind.CAT, sum(filter(None, widths))
+def _conv2d(
+    node: fx.Node,
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> _Reading:
+    shape = shape_of(weight)
+    if padding == "valid" or (padding == "same" and shape[2] % 2 == shape[3] % 2 == 1):
+        padding = 0 if padding == "valid" else (shape[2] // 2, shape[3] // 2)
+    elif padding == "same":
+        return _Reading(obstacle="its padding is uneven")
+    stride, padding, dilation, *_ = _numbers(stride, padding, dilation, groups, *shape)
+    conv = Convolution(weight, bias, shape, stride, padding, groups)
+    if dilation != (1, 1):
+        return _Reading(obstacle="it is dilated")
+    if example(weight).dtype not in DTYPES:
+        return _Reading(obstacle="its weight has neither 16 nor 32 bits")
+    if groups <= (_MOST_GROUPS if conv.pointwise else 1) or conv.depthwise:
+        return _Reading(Kind.CONVOLUTION, conv, [input])
+    if shape[:2] == (groups, 1):
+        return _Reading(obstacle="the depthwise kernels are 3×3 and 5×5, with half as much padding")
+    return _Reading(detail=conv, obstacle=GROUPED)
 
 
-def _pool(op: Op, kind: Kind, geometry: tuple[Any, ...], obstacle: str | None, *more: Any) -> None:
-    kernel_size, stride, padding, ceil_mode = geometry
-    try:
-        window = make_window(kernel_size, stride or None, padding, bool(ceil_mode))
-    except ValueError as error:
-        op.obstacle = str(error)
-        return
-    if kind is Kind.MAX_POOL and window.kernel[0] * window.kernel[1] > MOST_TAPS:
-        obstacle = f"its window has over {MOST_TAPS} pixels"
-    _same_width(op, Kind.OTHER if obstacle else kind, (window, *more) if more else window)
-    op.obstacle = obstacle if op.width else "its input may not be a batch of images"
+def _batch_norm(
+    node: fx.Node,
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: Any = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> _Reading:
+    if not all(isinstance(value, int | float) for value in (training, momentum, eps)):
+        raise TypeError
+    tensors = (weight, bias, running_mean, running_var)
+    if any(t is not None and example(t).dtype not in DTYPES for t in tensors) or momentum < 0:
+        return _Reading(obstacle=_UNUSUAL)
+    counting = idioms.counting_before(node) if training and running_mean is not None else []
+    count = counting[0].args[0] if counting else None
+    norm = BatchNorm(*tensors, count, bool(training), float(momentum), float(eps))  # type: ignore[arg-type]
+    return _Reading(Kind.NORM, norm, [input], counting)
+
+
+def _add(node: fx.Node, input: Any, other: Any) -> _Reading:
+    if frozen := idioms.frozen_norm(node):
+        return _Reading(Kind.NORM, frozen.detail, [frozen.source], frozen.inner)
+    alike = width_of(input) and width_of(other) and shape_of(input) == shape_of(other)
+    return _Reading(Kind.ADD, None, [input, other]) if alike else _Reading()
+
+
+def _mul(node: fx.Node, input: Any, other: Any) -> _Reading:
+    images = width_of(input) and width_of(other)
+    return _Reading(Kind.PRODUCT, None, [input, other]) if images else _Reading()
+
+
+def _elementwise(kind: Kind, detail: Any) -> Callable[..., _Reading]:
+    def read(node: fx.Node, input: Any, inplace: Any = False) -> _Reading:
+        return _Reading(kind, detail, [input]) if width_of(input) else _Reading()
+
+    return read
+
+
+def _hardtanh(
+    node: fx.Node, input: Any, min_val: Any = -1, max_val: Any = 1, inplace: Any = False
+) -> _Reading:
+    return _READERS["relu6"](node, input) if (min_val, max_val) == (0, 6) else _Reading()
+
+
+def _cat(node: fx.Node, tensors: Any, dim: Any = 0) -> _Reading:
+    joins = dim in (1, -3) and isinstance(tensors, tuple | list) and all(map(width_of, tensors))
+    return _Reading(Kind.CAT, None, list(tensors)) if joins else _Reading()
+
+
+def _window(kernel_size: Any, stride: Any, padding: Any, ceil_mode: Any) -> Window:
+    size, step, margin = _numbers(kernel_size, stride or kernel_size, padding)
+    return make_window(size, step, margin, bool(ceil_mode))
 
 
 def _max_pool2d(
-    op: Op,
+    node: fx.Node,
+    input: Any,
     kernel_size: Any,
     stride: Any = None,
     padding: Any = 0,
     dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> None:
-    if return_indices:
-        op.obstacle = "it returns indices"
-    else:
-        obstacle = None if pair(dilation) == (1, 1) else "it is dilated"
-        _pool(op, Kind.MAX_POOL, (kernel_size, stride, padding, ceil_mode), obstacle)
+    ceil_mode: Any = False,
+    return_indices: Any = False,
+) -> _Reading:
+    window = _window(kernel_size, stride, padding, ceil_mode)
+    if return_indices or _numbers(dilation) != [(1, 1)]:
+        return _Reading(any_layout=False, obstacle="it is dilated, or returns indices")
+    if window.kernel[0] * window.kernel[1] > MOST_TAPS:
+        return _Reading(obstacle=f"its window has over {MOST_TAPS} pixels")
+    return _Reading(Kind.MAX_POOL, window, [input])
 
 
 def _avg_pool2d(
-    op: Op,
+    node: fx.Node,
+    input: Any,
     kernel_size: Any,
     stride: Any = None,
     padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> None:
-    obstacle = None if divisor_override is None else "it has a divisor of its own"
-    _pool(op, Kind.AVG_POOL, (kernel_size, stride, padding, ceil_mode), obstacle, count_include_pad)
+    ceil_mode: Any = False,
+    count_include_pad: Any = True,
+    divisor_override: Any = None,
+) -> _Reading:
+    window = _window(kernel_size, stride, padding, ceil_mode)
+    if divisor_override is not None:
+        return _Reading(obstacle="it has a divisor of its own")
+    return _Reading(Kind.AVG_POOL, (window, bool(count_include_pad)), [input])
 
 
-def _adaptive_avg_pool2d(op: Op, output_size: Any) -> None:
-    whole = output_size is not None and all(side and side > 0 for side in pair(output_size))
-    if whole:
-        _same_width(op, Kind.ADAPTIVE_POOL, (pair(output_size), False))
-    else:
-        _same_width(op)
+def _adaptive_avg_pool2d(node: fx.Node, input: Any, output_size: Any) -> _Reading:
+    return _Reading(Kind.ADAPTIVE_POOL, _numbers(shape_of(node)[-2:])[0], [input])
 
 
-def _mean(op: Op, dim: Any = None, keepdim: bool = False) -> None:
-    if (
-        op.inputs[0].width
-        and isinstance(dim, tuple | list)
-        and sorted(d % 4 for d in dim) == [2, 3]
-    ):
-        _same_width(op, Kind.ADAPTIVE_POOL, ((1, 1), not keepdim))
-        if not keepdim:
-            op.width, op.ends_layout, op.widened = None, True, op.inputs[0].widened
+def _mean(node: fx.Node, input: Any, dim: Any = None, keepdim: Any = False) -> _Reading:
+    if width_of(input) and isinstance(dim, tuple | list) and sorted(d % 4 for d in dim) == [2, 3]:
+        return _Reading(Kind.ADAPTIVE_POOL, (1, 1), [input], ends_layout=not keepdim)
+    return _Reading(any_layout=False)
 
 
-def _flatten(op: Op, start_dim: Any = 0, end_dim: Any = -1) -> None:
-    op.any_layout = op.ends_layout = (start_dim, end_dim) == (1, -1)
+def _flatten(node: fx.Node, input: Any, start_dim: Any = 0, end_dim: Any = -1) -> _Reading:
+    whole = (start_dim, end_dim) == (1, -1)
+    return _Reading(any_layout=whole, ends_layout=whole)
 
 
-def _channel_shuffle(op: Op, groups: int) -> None:
-    width = op.inputs[0].width
-    _same_width(op, Kind.SHUFFLE if width and width % groups == 0 else Kind.OTHER, groups)
+def _view(node: fx.Node, *args: Any) -> _Reading:
+    if shuffle := idioms.shuffle(node):
+        return _Reading(Kind.SHUFFLE, shuffle.detail, [shuffle.source], shuffle.inner)
+    return _Reading(any_layout=False)
 
 
-def _split(op: Op, split_size_or_sections: Any, dim: int = 0) -> None:
-    width, sizes = op.inputs[0].width, split_size_or_sections
-    if width is None or dim not in (1, -3):
-        return
-    if isinstance(sizes, int) and sizes > 0:
-        sizes = [min(sizes, width - start) for start in range(0, width, sizes)]
-    if sum(sizes) == width and min(sizes) > 0:
-        op.kind, op.detail, op.any_layout = Kind.SPLIT, list(sizes), True
+def _channel_shuffle(node: fx.Node, input: Any, groups: Any) -> _Reading:
+    return _Reading(Kind.SHUFFLE, _numbers(groups)[0][0], [input])
 
 
-def _chunk(op: Op, chunks: int, dim: int = 0) -> None:
-    if op.inputs[0].width and chunks > 0:
-        _split(op, -(-op.inputs[0].width // chunks), dim)
+def _split(node: fx.Node, input: Any, *args: Any, **kwargs: Any) -> _Reading:
+    parts = [part.shape for part in example(node)]
+    widths = [size_hint(shape[1]) for shape in parts if len(shape) == 4]
+    fixed = not any(isinstance(each, fx.Node) for each in node.all_input_nodes[1:])
+    if fixed and len(parts) > 1 and sum(widths) == width_of(input):
+        return _Reading(Kind.SPLIT, widths, [input])
+    return _Reading(any_layout=False)
 
 
-def _part(op: Op, index: Any) -> None:
-    whole = op.inputs[0]
-    count = len(whole.detail) if whole.kind is Kind.SPLIT else 0
-    if type(index) is int and -count <= index < count:
-        op.kind, op.detail = Kind.PART, index % count
-        op.width, op.any_layout = whole.detail[index], True
+def _getitem(node: fx.Node, whole: Any, index: Any) -> _Reading:
+    if type(index) is int and name_of(whole) in ("split", "chunk"):
+        return _Reading(Kind.PART, index % len(example(whole)), [whole])
+    return _Reading(any_layout=False)
 
 
-_CALLS: dict[str, Callable[..., None]] = {
+_READERS: dict[str, Callable[..., _Reading]] = {
+    **{each.function: _elementwise(Kind.ACTIVATION, each) for each in Activation},
+    **{each.name.lower(): _elementwise(Kind.GATE, each) for each in Gate},
+    **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
+    **dict.fromkeys(("view", "reshape"), _view),
+    **dict.fromkeys(("split", "chunk"), _split),
+    "conv2d": _conv2d,
+    "batch_norm": _batch_norm,
+    "add": _add,
+    "mul": _mul,
+    "hardtanh": _hardtanh,
     "max_pool2d": _max_pool2d,
     "avg_pool2d": _avg_pool2d,
     "adaptive_avg_pool2d": _adaptive_avg_pool2d,
     "mean": _mean,
     "flatten": _flatten,
     "channel_shuffle": _channel_shuffle,
-    "split": _split,
-    "chunk": _chunk,
+    "getitem": _getitem,
 }
+_LAYERS = {"conv2d", "batch_norm", "max_pool2d", "avg_pool2d"}
+_UNUSUAL = "its arguments are unusual"
+_OTHER_ACTIVATIONS = ("gelu", "leaky_relu", "mish", "elu", "tanh", "prelu")
+_NO_KERNEL = {
+    name: f"there is no kernel for {name}"
+    for name in (
+        *_OTHER_ACTIVATIONS,
+        *("conv1d", "conv3d", "conv_transpose2d", "group_norm", "layer_norm", "instance_norm"),
+    )
+}
+_ANY_LAYOUT = {
+    *_OTHER_ACTIVATIONS,
+    *("neg", "abs", "clamp", "sub", "div", "truediv", "interpolate", "conv_transpose2d"),
+}
+
+
+def learns(op: Op, parameter: fx.Node | None) -> bool:
+    """Whether `op` gives a gradient to one of its parameters."""
+    value = example(parameter)
+    return isinstance(value, Tensor) and value.requires_grad and is_differentiable(op.node)

@@ -1,85 +1,88 @@
-"""A plan: the steps that stand for a `forward`, and the loop that runs them."""
+"""A plan: the records that stand for a region's calls, and the loop that runs them."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor, fx
 
+from zoo.fusion.chain import Chain, Stacked, Values
 from zoo.fusion.operations import Op
 from zoo.ops.conv.prepacking import Stack, packed_at_once
 
-#: The places among the modules of convolutions that run as one, and the groups of their shuffle.
-Stacked = tuple[list[int], int]
+
+def call(node: fx.Node, values: Values) -> Any:
+    """Make a node's call as it was written."""
+    found: Any = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    args, kwargs = found
+    if isinstance(node.target, str):
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Step:
-    """`run(modules, *reads)` gives a list with a value for each of `writes`."""
+    """Stands for the ops of its `chains`, which end inside it, and for its `own`."""
 
-    run: Callable[..., Sequence[Any]]
-    reads: list[Hashable]
-    writes: list[Hashable]
-    #: The ops that it stands for.
-    covers: list[Op] = field(default_factory=list)
-    #: What kind of kernel runs them, or None where torch does.
-    fusion: str | None = None
-    #: What it reads with a 1×1 convolution, which can add its gradient to another reader's.
-    multiplies: list[Op] = field(default_factory=list)
-    #: What it reads and may hand a gradient that somebody else holds too.
-    shares_gradient: list[Op] = field(default_factory=list)
-    #: Whether it must keep its place among the other steps.
-    pinned: bool = False
-    #: What may stand for `run` where a 1×1 convolution reads the result before any other step.
-    run_pending: Callable[..., Sequence[Any]] | None = None
+    #: What `explain` calls it. A step that torch runs has no name.
+    name: ClassVar[str | None] = None
+
+    chains: tuple[Chain, ...] = ()
+    own: tuple[Op, ...] = ()
+
+    def run(self, values: Values) -> None:
+        """Compute from `values`, and put the results there."""
+        raise NotImplementedError
+
+    @property
+    def covers(self) -> list[Op]:
+        return [*(op for chain in self.chains for op in chain.ops), *self.own]
+
+    @property
+    def reads(self) -> list[Hashable]:
+        nodes = [node for op in self.covers for node in op.nodes]
+        read = [source for node in nodes for source in node.all_input_nodes]
+        return list(dict.fromkeys(source for source in read if source not in nodes))
+
+    @property
+    def writes(self) -> list[Hashable]:
+        return [self.covers[-1].node]
+
+    @property
+    def stacks(self) -> list[Stacked]:
+        """The dense weights that it packs, and that depend on nothing but the parameters."""
+        return [stacked for chain in self.chains if (stacked := chain.stacked)]
+
+    @property
+    def passes_gradient_to(self) -> list[Op]:
+        """What it reads and may hand a gradient that somebody else holds too."""
+        return []
 
 
+@dataclass(frozen=True, eq=False)
 class Plan:
-    """Called with the modules, root first, and the input tensors. It returns the flat outputs.
+    """Called with a region's inputs, it returns the region's outputs."""
 
-    It holds no module, so it also runs on twins of those that it was made for.
-    """
+    inputs: list[fx.Node]
+    steps: Sequence[Step]
+    outputs: list[fx.Node]
+    stacks: Sequence[Stacked] = ()
+    #: For each step, the values that nothing needs after it.
+    frees: list[list[Hashable]] = field(init=False, repr=False)
 
-    def __init__(
-        self,
-        steps: Sequence[Step],
-        inputs: Sequence[Op],
-        refusal: str | None,
-        stacks: Sequence[Stacked] = (),
-    ) -> None:
-        self.steps, self._stacks = steps, stacks
-        #: Why no graph could replay it.
-        self.replay_refusal = refusal
-        values = [*inputs, *(value for step in steps for value in step.writes)]
-        slots = {value: slot for slot, value in enumerate(dict.fromkeys(values))}
-        last_use = {value: step for step in steps for value in (*step.writes, *step.reads)}
-        self._spare = [None] * (len(slots) - len(inputs))
-        self._program = [
-            (
-                step.run,
-                [slots[value] for value in step.reads],
-                [slots[value] for value in step.writes],
-                [slots[value] for value in {*step.reads, *step.writes} if last_use[value] is step],
-            )
-            for step in steps
-        ]
+    def __post_init__(self) -> None:
+        last = {key: i for i, step in enumerate(self.steps) for key in (*step.writes, *step.reads)}
+        frees: list[list[Hashable]] = [[] for _ in self.steps]
+        for key in last.keys() - self.outputs:
+            frees[last[key]].append(key)
+        object.__setattr__(self, "frees", frees)
 
-    def __call__(self, modules: Sequence[Any], inputs: Sequence[Tensor]) -> list[Any]:
-        stacks = [
-            Stack([modules[index].weight for index in layers], modules[layers[0]].groups, shuffle)
-            for layers, shuffle in self._stacks
-        ]
+    def __call__(self, *inputs: Any) -> list[Tensor]:
+        values: Values = dict(zip(self.inputs, inputs, strict=True))
+        stacks = [Stack([values[w] for w in weights], *rest) for weights, *rest in self.stacks]
         with packed_at_once(stacks):
-            return self._run(modules, inputs)
-
-    def _run(self, modules: Sequence[nn.Module], inputs: Sequence[Tensor]) -> list[Any]:
-        values: list[Any] = [*inputs, *self._spare]
-        results: Sequence[Any] = ()
-        for run, reads, writes, frees in self._program:
-            results = ()
-            results = run(modules, *[values[slot] for slot in reads])
-            for place, slot in enumerate(writes):
-                values[slot] = results[place]
-            for slot in frees:
-                values[slot] = None
-        return list(results)
+            for step, frees in zip(self.steps, self.frees, strict=True):
+                step.run(values)
+                for key in frees:
+                    del values[key]
+        return [values[node] for node in self.outputs]

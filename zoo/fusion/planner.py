@@ -1,163 +1,175 @@
-"""From a trace to a plan: the rules' steps, and between them all else as it was written.
+"""From a region to a plan: the fusions' steps, and between them all else as it was written.
 
 A fused step's result is padded, and in channels_last. Before anything else reads it, it is exposed:
 given the width, layout and dtype that it has in the plain model.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
-from zoo.fusion import lower
-from zoo.fusion.known import holds_activation, is_replayable
-from zoo.fusion.operations import Op, read_operations
-from zoo.fusion.plan import Plan, Step
-from zoo.fusion.rules import Rules
-from zoo.fusion.trace import Trace
-from zoo.ops.conv.sources import Shared, stored
-from zoo.ops.runtime.backend import compute_dtype
+from zoo.fusion.chain import Values
+from zoo.fusion.fusions import FUSIONS, alone
+from zoo.fusion.fusions.merged import Merged
+from zoo.fusion.fusions.residual import Residual
+from zoo.fusion.graph import example, is_differentiable
+from zoo.fusion.matching import Matching
+from zoo.fusion.operations import GROUPED, Kind, Op, layout_of, read_operations
+from zoo.fusion.plan import Plan, Step, call
+from zoo.ops.image.layout import is_planar, trim_channels, wants_gradient
+from zoo.ops.image.norm_act import forget_input
+from zoo.ops.image.transpose import in_layout
+from zoo.ops.runtime.binding import CHANNEL_MULTIPLE
+from zoo.ops.runtime.torch_private import is_module_tensor
 
 
-def make_plan(traced: Trace, modules: Sequence[nn.Module], inputs: Sequence[Tensor]) -> Plan:
-    ops = read_operations(traced, modules, inputs)
-    rules = Rules(ops, late_gradients=not any(x.requires_grad for x in inputs))
-    fused = rules.claimed
+@dataclass(frozen=True, eq=False)
+class AsWritten(Step):
+    #: For a strided convolution: its input is four times as large, and one pass remakes it.
+    forgets_input: bool = False
+
+    def run(self, values: Values) -> None:
+        (op,) = self.own
+        for node in op.nodes:
+            values[node] = call(node, values)
+        if self.forgets_input:
+            forget_input(values[op.node])
+
+    @property
+    def writes(self) -> list[Hashable]:
+        return list(self.own[0].nodes)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Conversion(Step):
+    """Replaces one value by another form of it."""
+
+    op: Op
+
+    def run(self, values: Values) -> None:
+        values[self.op.node] = self.convert(values[self.op.node])
+
+    def convert(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def writes(self) -> list[Hashable]:
+        return [self.op.node]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Expose(Conversion):
+    dtype: torch.dtype
+    #: None where any dense layout will do.
+    layout: torch.memory_format | None
+
+    def convert(self, x: Tensor) -> Tensor:
+        y = trim_channels(x, self.op.width) if x.dim() == 4 else x
+        # A frozen norm's plain result has its buffers' dtype, and ours that of its input.
+        y = y.to(self.dtype)
+        if self.layout is None and y.shape == x.shape:
+            return y
+        return in_layout(y, self.layout is torch.contiguous_format)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Enter(Conversion):
+    """Lays out a value from outside the kernels once, for all its readers."""
+
+    def convert(self, x: Tensor) -> Tensor:
+        return in_layout(x, planar=False) if is_planar(x) else x
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GradientLayout(Conversion):
+    """Has an input's gradient leave in the layout that the plain model gives it."""
+
+    layout: torch.memory_format | None
+
+    def convert(self, x: Tensor) -> Tensor:
+        if not wants_gradient(x):
+            return x
+        x, planar = x.view_as(x), self.layout is not torch.channels_last
+        x.register_hook(lambda dx: None if dx is None else in_layout(dx, planar))
+        return x
+
+
+def make_plan(graph: fx.Graph) -> Plan:
+    *ops, output = read_operations(graph)
+    matching = Matching(ops)
+    for op in ops:
+        for match in FUSIONS:
+            if op not in matching.claimed:
+                match(op, matching)
+    for op in reversed(ops):
+        alone.match(op, matching)
+    steps = _in_order(ops, matching)
+    trains = any(is_differentiable(op.node) for op in ops if op.node.op != "placeholder")
+    for op in ops if trains else ():
+        _share_gradient(op, steps, matching.claimed)
+    # With gradients the packed weights are all kept anyway.
+    stacks = [stack for step in steps for stack in step.stacks if trains]
+    stacks = [stack for stack in stacks if all(map(is_module_tensor, stack[0]))]
+    inputs = [op.node for op in ops if op.node.op == "placeholder"]
+    return Plan(inputs, steps, list(output.node.args[0]), stacks)  # type: ignore[arg-type]
+
+
+def _in_order(ops: list[Op], matching: Matching) -> list[Step]:
+    fused, steps = matching.claimed, []
     strict: set[Op] = set()  # Those whose strides a reader depends on.
     for op in reversed(ops):
         for reader in set(op.readers) - fused:
             if not reader.any_layout or (reader in strict and not reader.ends_layout):
                 strict.add(op)
-    exposed = {op for op in fused if op.width and not fused.issuperset(op.readers)}
-    watched = {op.planar for op in exposed & strict if isinstance(op.planar, Op)}
-
-    steps = []
+    by_node: dict[Hashable, Op] = {op.node: op for op in ops}
     for op in ops:
-        if op in rules.steps:
-            steps.append(rules.steps[op])
-            written = [value for value in steps[-1].writes if value in exposed]
-            steps += [_exposure(value, value in strict) for value in written]  # type: ignore[arg-type]
+        if op in matching.steps:
+            steps.append(matching.steps[op])
+            for made in filter(None, map(by_node.get, steps[-1].writes)):
+                if not fused.issuperset(made.readers):
+                    layout = layout_of(made.node) if made in strict and made.width else None
+                    steps.append(Expose(op=made, dtype=example(made.node).dtype, layout=layout))
         elif op not in fused and op.node.op != "placeholder":
-            steps.append(_as_written(op))
-            if _shrinks_a_fused_value(op, fused):
-                steps.append(Step(lambda _, y: [lower.without_input(y)], [op], [op]))
-        if op in watched:
-            steps.append(Step(lambda _, x: [_is_planar(x)], [op], [(op, "planar")]))
-        inside = all(reader in fused and reader.epoch == op.epoch for reader in op.readers)
-        if op not in fused and op.readers and inside:
-            steps.append(Step(lambda _, x: [lower.entered(x)], [op], [op]))
-    if torch.is_grad_enabled():
-        _share_gradients(steps, ops, fused)
-    refusal = _replay_refusal(ops, fused)
-    # With gradients the packed weights are all kept anyway. No other code may get at the weights.
-    private = refusal is None and not any(op.node.op == "get_attr" for op in ops)
-    stacks = rules.stacks if private and torch.is_grad_enabled() else []
-    plan = Plan(steps, [op for op in ops if op.node.op == "placeholder"], refusal, stacks)
-    for op in ops:
-        op.module = None
-    return plan
+            steps.append(AsWritten(own=(op,), forgets_input=_shrinks_a_fused_value(op, fused)))
+        elif op not in fused and op.width and is_differentiable(op.node):
+            # A weight that only the kernels read gets its gradient in its own layout.
+            for reader in [each for each in op.readers if op in each.inputs][:1]:
+                like = reader if reader.kind is Kind.CONVOLUTION else op
+                steps.append(GradientLayout(op=op, layout=layout_of(like.node)))
+        inside = op not in fused and op.readers and fused.issuperset(op.readers)
+        if inside and op.width and op.width % CHANNEL_MULTIPLE == 0:
+            steps.append(Enter(op=op))
+    return steps
 
 
 def _shrinks_a_fused_value(op: Op, fused: set[Op]) -> bool:
-    """Whether it is a strided, grouped convolution, and the one reader of a step's result."""
-    strided = op.obstacle == lower.GROUPED and max(op.module.stride) > 1
+    strided = op.obstacle == GROUPED and max(op.detail.stride) > 1
     return strided and op.inputs[0] in fused and op.inputs[0].sole_reader() is op
 
 
-def _is_planar(x: Any) -> bool:
-    return not isinstance(x, Tensor) or x.dim() != 4 or x.stride(1) != 1 or x.is_contiguous()
-
-
-def _exposure(op: Op, strict: bool) -> Step:
-    width: Any = op.width
-    widened = op.widened if strict else None
-    if strict and isinstance(op.planar, Op):
-        reads = [op, (op.planar, "planar")]
-        return Step(lambda _, x, planar: [lower.exposed(x, width, planar, widened)], reads, [op])
-    fixed: Any = op.planar if strict else None
-    return Step(lambda _, x: [lower.exposed(x, width, fixed, widened)], [op], [op])
-
-
-def _builder(template: Any, places: dict[fx.Node, int]) -> Callable[[Sequence[Any]], Any]:
-    """A function that puts values where `template` has nodes."""
-    if isinstance(template, fx.Node):
-        place = places[template]
-        return lambda values: values[place]
-    if isinstance(template, dict):
-        named = {name: _builder(item, places) for name, item in template.items()}
-        return lambda values: {name: build(values) for name, build in named.items()}
-    if isinstance(template, slice):
-        ends = _builder((template.start, template.stop, template.step), places)
-        return lambda values: slice(*ends(values))
-    if isinstance(template, tuple | list):
-        kind = tuple if isinstance(template, tuple) else list
-        builders = [_builder(item, places) for item in template]
-        return lambda values: kind([build(values) for build in builders])
-    return lambda _: template
-
-
-def _as_written(op: Op) -> Step:
-    node, sources = op.node, list(dict.fromkeys(op.inputs))
-    places = {source.node: place for place, source in enumerate(sources)}
-    args, kwargs = _builder(node.args, places), _builder(node.kwargs, places)
-    target: Any = node.target
-    index = node.meta.get("module", 0)
-    runs: dict[str, Callable[..., Sequence[Any]]] = {
-        "get_attr": lambda modules: [getattr(modules[index], target)],
-        "call_module": lambda modules, *x: [modules[index](*args(x), **kwargs(x))],
-        "call_function": lambda _, *x: [target(*args(x), **kwargs(x))],
-        "output": lambda _, *x: args(x),
-    }
-    if op.module is not None and holds_activation(op.module) and not node.meta["sealed"]:
-        # The trace has gone on to its children, which must not run twice.
-        runs[node.op] = lambda modules, x: [lower.norm_alone(modules[index], x)]
-    return Step(runs[node.op], [*sources], [] if node.op == "output" else [op], [op])
-
-
-def _share_gradients(steps: list[Step], ops: list[Op], fused: set[Op]) -> None:
+def _share_gradient(op: Op, steps: list[Step], fused: set[Op]) -> None:
     """Where a 1×1 convolution reads a value first, it adds its gradient to the others' in place."""
-    for op in ops:
-        if len(op.readers) < 2 or not op.width or not fused.issuperset(op.readers):
-            continue
-        readers = [step for step in steps if step.fusion and op in step.reads]
-        first = next((step for step in readers if step.reads == step.multiplies == [op]), None)
-        if first is None or len(readers) < 2 or any(op in step.shares_gradient for step in readers):
-            continue
-        if len({reader.epoch for reader in op.readers}) > 1:
-            continue
-        if first is not readers[0]:
-            if first.pinned:
-                continue
-            steps.remove(first)
-            steps.insert(steps.index(readers[0]), first)
-        first.run, first.writes = _sharing(first.run), [op, *first.writes]
-        producer = next((step for step in steps if step.writes == [op]), None)
-        if producer and producer.run_pending and op.epoch == op.readers[0].epoch:
-            producer.run = producer.run_pending
+    if len(op.readers) < 2 or not op.width or not fused.issuperset(op.readers):
+        return
+    readers = [step for step in steps if step.name and not set(op.readers).isdisjoint(step.covers)]
+    first = next((step for step in readers if _only_multiplies(step, op)), None)
+    if first is None or len(readers) < 2 or any(op in step.passes_gradient_to for step in readers):
+        return
+    place = steps.index(readers[0])
+    if first is not readers[0] and not all(chain.movable for chain in first.chains):
+        return
+    steps.remove(first)
+    opening, *others = first.chains
+    steps.insert(place, replace(first, chains=(replace(opening, shares=True), *others)))
+    for place, step in enumerate(steps):
+        if isinstance(step, Residual) and step.own[-1] is op:
+            steps[place] = replace(step, pending=True)
 
 
-def _sharing(run: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
-    def shared_run(modules: Sequence[nn.Module], x: Any) -> list[Any]:
-        # The later readers get the convolution's view of it, which must have the same dtype.
-        shared = Shared(x, private=stored(x).dtype == compute_dtype(stored(x)))
-        results = run(modules, shared)
-        return [shared.tensor, *results]
-
-    return shared_run
-
-
-def _replay_refusal(ops: list[Op], fused: set[Op]) -> str | None:
-    for op in ops:
-        if op.node.op == "call_module" and op not in fused and not is_replayable(op.module):
-            return f"{op.name} has Python of its own to run"
-    outputs = [op for op in ops[-1].inputs if not op.node.meta.get("symbol")]
-    if torch.is_grad_enabled() and len(outputs) > 1:
-        # A graph's outputs are siblings, so no gradient could be asked for between two of them.
-        below = set(outputs)
-        for op in ops[:-1]:
-            if any(source in below and source.node.op != "placeholder" for source in op.inputs):
-                if op in outputs:
-                    return "one of its outputs is computed from another"
-                below.add(op)
-    return None
+def _only_multiplies(step: Step, op: Op) -> bool:
+    """Whether all that `step` reads besides parameters is `op`, with one 1×1 product."""
+    if not isinstance(step, alone.Alone | Merged):
+        return False
+    return step.chains[0].source is op and step.chains[0].pointwise

@@ -5,12 +5,12 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from zoo.errors import UserError
-from zoo.fusion.known import class_name, holds_activation
-from zoo.ops import batch_norm
 
-torch.fx.wrap("batch_norm")
+# By name, so that timm is not imported.
+_WITH_ACTIVATION = ("timm.layers.norm_act.BatchNormAct2d", "timm.layers.norm_act.SyncBatchNormAct")
 
 
 class FrozenBatchNorm2d(nn.Module):
@@ -35,7 +35,7 @@ class FrozenBatchNorm2d(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         statistics = (self.running_mean, self.running_var)
-        return batch_norm(x, *statistics, self.weight, self.bias, eps=self.eps)
+        return F.batch_norm(x, *statistics, self.weight, self.bias, eps=self.eps)
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}"
@@ -82,7 +82,7 @@ def _frozen(norm: Any) -> nn.Module:
     if norm.running_mean is None:
         raise UserError("A BN layer with no running statistics cannot be frozen.")
     frozen: nn.Module
-    if holds_activation(norm) or class_name(norm) == "timm.layers.norm_act.SyncBatchNormAct":
+    if f"{type(norm).__module__}.{type(norm).__name__}" in _WITH_ACTIVATION:
         children = (getattr(norm, name, nn.Identity()) for name in ("drop", "act"))
         frozen = FrozenBatchNormAct2d(norm.num_features, norm.eps, *children)
     elif type(norm).forward in (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward):

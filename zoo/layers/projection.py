@@ -4,8 +4,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional as F
 
-from zoo.fusion.known import is_intercepted
 from zoo.ops.runtime.backend import use_kernels
+from zoo.ops.runtime.torch_private import CALL, HOOKS
 from zoo.ops.sequence.hashed_mask import draw_seed
 from zoo.ops.sequence.padded_linear import padded_linear
 
@@ -52,7 +52,8 @@ def project_as_written(x: Tensor, linear: nn.Module, weight_dropout: float) -> T
 
 def is_plain(linear: nn.Module) -> bool:
     """Whether `project` may read the layer's tensors, and not call it."""
-    return type(linear) is nn.Linear and not is_intercepted(linear)
+    intercepted = any(vars(linear).get(name) for name in ("forward", CALL, *HOOKS))
+    return type(linear) is nn.Linear and not intercepted
 
 
 def fit_width(x: Tensor, width: int) -> Tensor:

@@ -75,6 +75,10 @@ class SupervisedTask(Task):
                 "probabilities. Set both to 0."
             )
 
+    def has_users_code(self) -> bool:
+        own = self._criterion and not type(self._criterion).__module__.startswith("torch.nn.")
+        return bool(own) or super().has_users_code()
+
     def prepare(self, batch: Batch) -> Batch:
         return (*batch[:-1], self._one_hot(batch[-1]), batch[-1]) if self._needs_one_hot else batch
 

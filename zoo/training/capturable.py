@@ -3,19 +3,21 @@
 import pickle
 import random
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import Tensor, fx, nn
 
+from zoo.fusion.replay.probe import Probe
+from zoo.fusion.tracing import Inspector, Untraceable
 from zoo.ops import kernels
+from zoo.ops.runtime import torch_private
 
-_aten = torch.ops.aten
-_INDEXING = (_aten.index, _aten.index_put, _aten.index_put_)
-_SIZED_BY_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# Fewer steps than this between two captures did not pay for the first.
+_WORTHWHILE = 100
+_MOST_WASTED = 3
 
 
 def why_not_capturable(objective: Callable[[], Tensor], module: nn.Module) -> str | None:
@@ -26,10 +28,10 @@ def why_not_capturable(objective: Callable[[], Tensor], module: nn.Module) -> st
     with torch.random.fork_rng([device] if on_gpu else []), kernels("reference"):
         objective()  # What a first call sets up is no obstacle.
         generators, attributes = _host_generators(on_gpu), _attributes(module)
-        with _HostReads(device) as reads:
+        with Probe(device) as probe:
             objective().backward()
         drew = generators != _host_generators(on_gpu)
-        waits = on_gpu and not reads.found and _waits_for_gpu(objective)
+        waits = on_gpu and not probe.waits_in and _waits_for_gpu(objective)
     module.zero_grad()
     with torch.no_grad():
         for buffer, saved in buffers:
@@ -39,9 +41,49 @@ def why_not_capturable(objective: Callable[[], Tensor], module: nn.Module) -> st
     for name, value in _attributes(module).items():
         if attributes.get(name, value) != value:
             return f"changes {name} at each call, which a graph would not"
-    if reads.found:
-        return f"moves values between the GPU and the host, in {reads.found}"
+    if probe.waits_in:
+        return f"moves values between the GPU and the host, in {probe.waits_in}"
     return "waits for the GPU inside one of torch's functions" if waits else None
+
+
+class PythonState:
+    """Tells when a graph of `loss(module, *batch)` no longer does what the Python would.
+
+    Dynamo guards all that the user's code reads: attributes, globals, closures and hooks.
+    """
+
+    def __init__(self, loss: Callable[..., Any]) -> None:
+        self._inspect = Inspector(loss, _without_side_effects)
+        self._seen: dict[Hashable, Hashable] = {}
+        self._steps = self._wasted = 0
+
+    def has_changed(self, module: nn.Module, batch: Sequence[Tensor]) -> bool:
+        """Since the last batch of this shape. It raises `Untraceable` where no graph will do."""
+        trace, inputs = self._inspect(module, *batch)
+        given = set(map(id, batch))
+        state = (trace, *[_as_captured(x) for x in inputs if id(x) not in given])
+        shapes = tuple(x.shape for x in batch)
+        self._steps += 1
+        if self._seen.setdefault(shapes, state) == state:
+            return False
+        self._wasted = self._wasted + 1 if self._steps < _WORTHWHILE else 0
+        if self._wasted >= _MOST_WASTED:
+            raise Untraceable("it reads Python state that keeps changing")
+        self._seen, self._steps = {shapes: state}, 0
+        return True
+
+
+def _without_side_effects(_: fx.GraphModule) -> object:
+    if torch_private.trace_has_side_effects():
+        raise Untraceable("it changes Python state at each call, which a graph would not")
+    return object()
+
+
+def _as_captured(value: Any) -> Any:
+    """A graph holds the address of a tensor on the GPU, and the value of anything else."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.item() if value.is_cpu and value.numel() == 1 else value.data_ptr()
 
 
 def _waits_for_gpu(call: Callable[[], object]) -> bool:
@@ -55,36 +97,6 @@ def _waits_for_gpu(call: Callable[[], object]) -> bool:
         finally:
             torch.cuda.set_sync_debug_mode(before)
     return any("called a synchronizing" in str(warning.message) for warning in caught)
-
-
-class _HostReads(TorchDispatchMode):
-    """Notes the first op that makes the host wait for the device."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.found: str | None = None
-        self._kind = device.type
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        if self.found is None and self._waits(op, args, result):
-            self.found = (
-                "item" if op is _aten._local_scalar_dense.default else op.overloadpacket.__name__
-            )
-        return result
-
-    def _waits(self, op: Any, args: Sequence[Any], result: Any) -> bool:
-        kinds = {t.device.type for t in (*args, result) if isinstance(t, Tensor)}
-        if self._kind not in kinds:
-            return False
-        if op.overloadpacket in _INDEXING:
-            indices = [index for index in args[1] if index is not None]
-            return any(i.dtype == torch.bool or i.device.type != self._kind for i in indices)
-        if op.overloadpacket in (_aten._to_copy, _aten.copy_):
-            return len(kinds) > 1
-        if op.overloadpacket is _aten.lift_fresh:  # torch.tensor(..., device=...)
-            return self._kind != "cpu"
-        return op.overloadpacket is not _aten.one_hot and bool(_SIZED_BY_DATA.intersection(op.tags))
 
 
 def _host_generators(with_torch: bool) -> bytes:

@@ -4,12 +4,15 @@ Nothing here waits for the GPU, so all of it but the reduction can be captured.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from zoo.fusion import no_replay
+from zoo.fusion.replay.policy import direct_launches
+from zoo.ops.runtime.capture import Session
 from zoo.ops.sgd import gradient_norm
 from zoo.training.distributed import Ranks
 from zoo.training.graphs import Graphed
@@ -64,6 +67,11 @@ class TrainStep:
 
         graphed = recipe.cuda_graph and self._device.type == "cuda"
         self._sums: Tensor | None = None
+        #: The parameters with a gradient in this window. A graph's are those of its capture.
+        self._used: set[Tensor] = set()
+        self._accumulating = False
+        self._was_used: list[bool] = []
+        self._updated: list[Tensor] = []
         if recipe.accumulate > 1 or ranks.distributed or recipe.optimizer:
             self._sums, self._gradient_sums, self._samples = _flat_buffer(self._parameters)
 
@@ -72,12 +80,13 @@ class TrainStep:
         )
         self._on_update: Callable[[], None] = self._update_from_sums
         self._graphed: list[Graphed] = []
-        if graphed:
-            stream = torch.cuda.Stream(self._device)
-            self._on_batch = Graphed(self._on_batch, stream)
+        self._session = Session(self._device, torch.cuda.Stream(self._device)) if graphed else None
+        self._launches: Callable[[], AbstractContextManager[Any]] = direct_launches
+        if self._session:
+            self._on_batch = Graphed(self._on_batch, self._session)
             self._graphed = [self._on_batch]
             if self._fused:
-                self._on_update = Graphed(self._on_update, stream)
+                self._on_update = Graphed(self._on_update, self._session)
                 self._graphed.append(self._on_update)
 
     @property
@@ -89,15 +98,24 @@ class TrainStep:
         if update and self._fused:
             self._send_rates()
         self._on_batch(*batch)
+        self._accumulating = not update
         if update and self._sums is not None:
             self._ranks.sum_(self._sums)
+            self._settle_used()
             self._on_update()
 
     def release(self) -> None:
-        for graphed in self._graphed:
-            graphed.release()
+        if self._session:
+            self._session.release()
+
+    def free_loss(self) -> None:
+        """Take the loss out of the step's graph. An accelerated model still replays by itself."""
+        self.release()
+        self._on_batch = self._whole_step if self._sums is None else self._accumulate
+        self._launches = nullcontext
 
     def forget(self) -> None:
+        self._used = self._used if self._accumulating else set()
         for graphed in self._graphed:
             graphed.forget()
 
@@ -118,8 +136,7 @@ class TrainStep:
                 self._rates_held[index] = group["lr"]
 
     def _backward(self, batch: tuple[Tensor, ...]) -> None:
-        # The whole step is captured here, or else the user wants no graph at all.
-        with no_replay(), autocast(self._device, self._recipe.dtype):
+        with self._launches(), autocast(self._device, self._recipe.dtype):
             objective, figures = self._loss(*batch)
         self._hook("on_before_backward", objective)
         (objective if self._scale is None else objective * self._scale).backward()
@@ -134,15 +151,32 @@ class TrainStep:
         self._backward(batch)
         samples = batch[-1].numel()
         used = [p for p in self._parameters if p.grad is not None]
+        self._used.update(used)
         sums = [self._gradient_sums[p] for p in used]
         torch._foreach_add_(sums, [p.grad for p in used], alpha=samples)
         self._samples.add_(samples)
         self._optimizer.zero_grad()
 
+    def _settle_used(self) -> None:
+        """A parameter that no batch has used keeps a gradient of None, and so does not decay."""
+        used = [p in self._used for p in self._parameters]
+        if not isinstance(self._on_batch, Graphed):
+            self._used = set()
+            if self._ranks.distributed:
+                self._ranks.sum_(
+                    flags := torch.tensor(used, dtype=torch.float32, device=self._device)
+                )
+                used = flags.bool().tolist()
+        if used != self._was_used:
+            self._was_used = used
+            self._updated = list(compress(self._parameters, used))
+            if isinstance(self._on_update, Graphed):
+                self._on_update.forget()
+
     def _update_from_sums(self) -> None:
         assert self._sums is not None
-        for parameter, gradient in self._gradient_sums.items():
-            parameter.grad = gradient
+        for parameter in self._updated:
+            parameter.grad = self._gradient_sums[parameter]
         self._update(self._samples.clone() if self._scale is None else self._samples * self._scale)
         self._sums.zero_()
 

@@ -20,9 +20,11 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from zoo.errors import UserError
-from zoo.fusion import no_replay
+from zoo.fusion.replay.policy import direct_launches
+from zoo.fusion.stock import is_stock
+from zoo.fusion.tracing import Untraceable
 from zoo.training.averaging import Averager
-from zoo.training.capturable import why_not_capturable
+from zoo.training.capturable import PythonState, why_not_capturable
 from zoo.training.distributed import GraphedDDP, Ranks
 from zoo.training.lightning.stock import with_scheduler
 from zoo.training.metrics import higher_is_better
@@ -72,6 +74,8 @@ class Task(LightningModule):
         self.monitor = recipe.monitor or self.monitor
         #: Whether the model or the loss is someone else's, and so may not suit a graph.
         self.foreign = False
+        self._python_state: PythonState | None = None
+        self._captures_loss = True
         self.position = Position()
         self.accumulating = False
         self.rate = math.nan
@@ -215,8 +219,8 @@ class Task(LightningModule):
             return self._stock_step(tuple(batch))
         self.reseed(position.batch)
         batch = self.prepare(tuple(batch))
-        if self.foreign and self._graphed:
-            self._try_capture(batch)
+        if (self.foreign or self._python_state) and self._graphed:
+            self._check_capture(batch)
         self.rate = self._schedule.rate
 
         last = position.batch + 1 == self.epoch_batches
@@ -245,7 +249,7 @@ class Task(LightningModule):
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         if not batch:
             return
-        with self.precision(), nullcontext() if self.recipe.cuda_graph else no_replay():
+        with self.precision(), nullcontext() if self.recipe.cuda_graph else direct_launches():
             self.tally.add(self.score(*batch))
 
     def score_validation(self) -> None:
@@ -347,24 +351,40 @@ class Task(LightningModule):
 
     def _make_stepper(self) -> None:
         self.stepper = TrainStep(self.loss, self._optimizer, self.recipe, self.ranks, self._hook)
+        if not self._captures_loss:
+            self.stepper.free_loss()
 
     @property
     def _graphed(self) -> bool:
-        return self.recipe.cuda_graph and self.device.type == "cuda"
+        return self.recipe.cuda_graph and self.device.type == "cuda" and self._captures_loss
 
-    def _try_capture(self, batch: Batch) -> None:
-        self.foreign = False
+    def _check_capture(self, batch: Batch) -> None:
+        """Someone else's code is tried once. The user's own is also guarded at every step."""
 
         def objective() -> Tensor:
             with self.precision():
                 return self.loss(*(tensor[:2] for tensor in batch))[0]
 
-        if reason := why_not_capturable(objective, self):
-            log.warning("CUDA graphs are off, so steps are slower: the model or loss %s.", reason)
-            self.recipe = replace(self.recipe, cuda_graph=False)
-            scale = self.stepper.state_dict()
-            self._make_stepper()
-            self.stepper.load_state_dict(scale)
+        reason = None
+        if self.foreign:
+            self.foreign = False
+            if obstacle := why_not_capturable(objective, self):
+                reason = f"it {obstacle}"
+            elif self.has_users_code():
+                self._python_state = PythonState(type(self).loss)
+        try:
+            with self.precision():
+                if self._python_state and self._python_state.has_changed(self, batch):
+                    self.stepper.forget()
+        except Untraceable as error:
+            reason = str(error)
+        if reason:
+            log.warning("The model or loss is not in the step's CUDA graph, since %s.", reason)
+            self._captures_loss, self._python_state = False, None
+            self.stepper.free_loss()
+
+    def has_users_code(self) -> bool:
+        return not is_stock(self.model)
 
     def _stock_step(self, batch: Batch) -> Tensor:
         with self.precision():

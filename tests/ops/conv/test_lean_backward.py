@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from zoo import accelerate
-from zoo.fusion import lower
+from zoo.fusion import planner
+from zoo.fusion.fusions import residual
 from zoo.models.qrnn import QRNNLanguageModel
 from zoo.models.resnet import Bottleneck
 from zoo.ops import kernels
 from zoo.ops.checks.harness import relative_error
-from zoo.ops.conv import convolution, tiles
+from zoo.ops.conv import tiles
 from zoo.ops.conv.linear import linear
 from zoo.ops.runtime.backend import cuda_math
 
@@ -101,7 +102,7 @@ def test_a_remade_shortcut_is_not_kept_and_changes_no_gradient(kernel_device, dt
 
     with cuda_math(tf32=False, autotune=False):
         few, remade = observe()
-        monkeypatch.setattr(convolution, "_REMAKE_FROM_GROWTH", 99)
+        monkeypatch.setattr(residual, "remaker", lambda *_: None)
         many, plain = observe()
     assert few == many - 1
     torch.testing.assert_close(remade, plain, rtol=1e-4, atol=1e-4)
@@ -118,11 +119,11 @@ def test_a_strided_grouped_convolution_keeps_no_input(
     )
     model = accelerate(model.to(kernel_device, memory_format=torch.channels_last), replay=False)
     x, dy = (torch.randn(s, device=kernel_device) for s in [(3, 8, 6, 6), (3, 16, 3, 3)])
-    inputs, convolve = [], torch.conv2d
+    inputs, run = [], planner.AsWritten.run
 
-    def watched(x, weight, *more):
-        inputs.append(weakref.ref(x.untyped_storage()))
-        return convolve(x, weight, *more)
+    def watched(step, values):
+        inputs.append(weakref.ref(values[step.own[0].inputs[0].node].untyped_storage()))
+        run(step, values)
 
     @cuda_math(tf32=False, autotune=False, deterministic=True)
     def gradients():
@@ -132,9 +133,9 @@ def test_a_strided_grouped_convolution_keeps_no_input(
         torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
         return kept, torch.autograd.grad(loss, list(model.parameters()))
 
-    monkeypatch.setattr(F, "conv2d", watched)
+    monkeypatch.setattr(planner.AsWritten, "run", watched)
     kept, ours = gradients()
-    monkeypatch.setattr(lower, "forget_input", lambda _: None)
+    monkeypatch.setattr(planner, "forget_input", lambda _: None)
     kept_otherwise, expected = gradients()
     assert (kept, kept_otherwise) == (False, True)
     assert all(map(torch.equal, ours, expected))

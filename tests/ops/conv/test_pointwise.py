@@ -10,10 +10,10 @@ from zoo.models.resnet import Bottleneck
 from zoo.ops.checks import harness
 from zoo.ops.checks.convolutions import residual_case
 from zoo.ops.conv import pointwise, tiles
-from zoo.ops.conv.convolution import convolve_pending
+from zoo.ops.conv.convolution import convolve
 from zoo.ops.conv.packing import Filters
-from zoo.ops.image.norm import Norm, Normed
 from zoo.ops.image.norm_act import settle
+from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.runtime.backend import cuda_math
 
 
@@ -56,7 +56,7 @@ def test_the_variance_survives_a_mean_of_a_thousand_deviations(device, dtype):
     variance = torch.zeros(8, device=device)
     norm = Norm(8, None, None, torch.zeros_like(variance), variance, None, True, 1.0)
     identity = torch.eye(8, device=device).view(8, 8, 1, 1)
-    y = convolve_pending(x.to(dtype), Filters((identity,)), (norm,))
+    y = convolve(Pending(x.to(dtype), 8), Filters((identity,)), (norm,))
     assert y.sums is not None
     settle(y)
     assert harness.relative_error(variance, x.double().var((0, 2, 3))) < 1e-6
@@ -66,9 +66,9 @@ def test_nan_gets_through_a_pending_relu(device):
     x = torch.randn(2, 8, 3, 3, device=device, dtype=torch.float16)
     x[0, 0, 0, 0] = float("nan")
     norm = Norm(8, training=True)
-    source = Normed(x, 8, (norm,), pointwise.Activation.RELU)
+    source = Pending(x, 8, (norm,), pointwise.Activation.RELU)
     weight = torch.randn(8, 8, 1, 1, device=device)
-    assert convolve_pending(source, Filters((weight,)), (norm,)).x.isnan().all()
+    assert convolve(source, Filters((weight,)), (norm,)).x.isnan().all()
 
 
 @pytest.mark.parametrize("frozen", [False, True], ids=["training", "frozen"])
@@ -78,12 +78,13 @@ def test_bottlenecks_finish_their_sums_and_masks_in_the_next_block(
     torch.manual_seed(0)
     model = nn.Sequential(Bottleneck(8, 8, 1), Bottleneck(32, 8, 1), Bottleneck(32, 8, 1))
     model = accelerate((freeze_bn(model) if frozen else model).to(device), replay=False)
-    x = torch.randn(3, 8, 5, 6, device=device, dtype=torch.float16, requires_grad=True)
-    dy = torch.randn(3, 32, 5, 6, device=device, dtype=torch.float16)
+    dtype = torch.bfloat16 if frozen else torch.float16  # A norm is not folded in float16.
+    x = torch.randn(3, 8, 5, 6, device=device, dtype=dtype, requires_grad=True)
+    dy = torch.randn(3, 32, 5, 6, device=device, dtype=dtype)
 
     @cuda_math(tf32=False, autotune=False, deterministic=True)
     def gradients():
-        with torch.autocast(device.type, torch.float16):
+        with torch.autocast(device.type, dtype):
             y = model(x)
         return torch.autograd.grad(y, [x, *model.parameters()], dy)
 
@@ -93,4 +94,6 @@ def test_bottlenecks_finish_their_sums_and_masks_in_the_next_block(
     monkeypatch.setattr(tiles, "available", lambda _: False)
     for actual, expected in zip(ours, gradients(), strict=True):
         # In training the two paths round the forward pass differently, which flips a few ReLUs.
-        assert harness.relative_error(actual, expected) < (2e-3 if frozen else 5e-2)
+        assert harness.relative_error(actual, expected) < (
+            2 * torch.finfo(dtype).eps if frozen else 5e-2
+        )

@@ -131,7 +131,7 @@ def test_a_plan_takes_the_kernels_and_agrees_with_the_libraries(device, monkeypa
 
     theirs = results()
     assert not launches
-    monkeypatch.setattr(spatial, "_FEWEST_PIXELS", 0)
+    monkeypatch.setattr(spatial, "FEWEST_PIXELS", 0)
     ours = results()
     assert (len(launches), sum("pools" in fields for fields in launches)) == (6, 1)
     # The two paths round differently, which flips a few ReLUs and maxima.

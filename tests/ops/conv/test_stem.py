@@ -12,8 +12,8 @@ from zoo.ops.checks import harness
 from zoo.ops.checks.convolutions import stem_case
 from zoo.ops.conv import stem, tiles
 from zoo.ops.conv.packing import Filters
-from zoo.ops.image.norm import Norm
 from zoo.ops.image.norm_act import settle
+from zoo.ops.image.pending import Norm
 from zoo.ops.image.window import make_window
 
 PADDED, CEILED, FLOORED = (make_window(3, 2, *rest) for rest in ((1, False), (0, True), (0, False)))

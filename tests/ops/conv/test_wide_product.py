@@ -4,6 +4,9 @@ import pytest
 import torch
 
 from zoo.ops.conv import dense
+from zoo.ops.conv.convolution import convolve
+from zoo.ops.conv.packing import Filters
+from zoo.ops.image.pending import Pending
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -35,9 +38,8 @@ def test_bfloat16_before_sm_80(device, monkeypatch):
 
 @pytest.mark.usefixtures("float16_sums")
 def test_a_pointwise_convolution_ignores_fp16_accumulation(device):
-    pointwise = [1, 1], [1, 1], [0, 0]
-    assert dense.is_product(torch.bfloat16, *pointwise)
-    assert not dense.is_product(torch.float16, *pointwise)
+    assert dense.has_products(torch.bfloat16)
+    assert not dense.has_products(torch.float16)
     x = torch.ones(2, 4096, 2, 2, device=device, dtype=torch.float16)
-    y = dense.Dense(x.new_full((8, 4096, 1, 1), 1 + 2**-9), *pointwise[1:]).forward(x)
+    y = convolve(Pending(x, 4096), Filters((x.new_full((8, 4096, 1, 1), 1 + 2**-9),))).x
     assert y.unique().tolist() == [4104]

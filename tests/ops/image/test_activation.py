@@ -5,11 +5,12 @@ import torch
 
 from zoo import ops
 from zoo.ops.conv.depthwise import depthwise
+from zoo.ops.image import activation as activation_table
 from zoo.ops.image import max_pool
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.excite import Excitation, Gate, squeeze_excite
-from zoo.ops.image.norm import Norm, Normed
 from zoo.ops.image.norm_act import norm_act, settle
+from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.image.window import make_window
 
 
@@ -23,16 +24,16 @@ def excitation(x, kind, gate):
 
 
 READERS = {
-    "settle": lambda x, kind: settle(Normed(x, 8, (), kind)),
-    "sum": lambda x, kind: norm_act([Normed(x, 8)], addend=Normed(x * 0, 8), activation=kind)[0],
-    "pool": lambda x, kind: max_pool.pool([Normed(x, 8, (), kind)], make_window(1, 1, 0, False)),
-    "before depthwise": lambda x, kind: depthwise(Normed(x, 8, (), kind), filters(x, 5), 2),
-    "after depthwise": lambda x, kind: depthwise(Normed(x, 8), filters(x, 3), 1, Norm(8), kind),
+    "settle": lambda x, kind: settle(Pending(x, 8, (), kind)),
+    "sum": lambda x, kind: norm_act([Pending(x, 8)], addend=Pending(x * 0, 8), activation=kind)[0],
+    "pool": lambda x, kind: max_pool.pool([Pending(x, 8, (), kind)], make_window(1, 1, 0, False)),
+    "before depthwise": lambda x, kind: depthwise(Pending(x, 8, (), kind), filters(x, 5), 2),
+    "after depthwise": lambda x, kind: depthwise(Pending(x, 8), filters(x, 3), 1, Norm(8), kind),
     "sigmoid": lambda x, kind: squeeze_excite(
-        Normed(x, 8, (), kind), excitation(x, kind, Gate.SIGMOID)
+        Pending(x, 8, (), kind), excitation(x, kind, Gate.SIGMOID)
     ),
     "hardsigmoid": lambda x, kind: squeeze_excite(
-        Normed(x, 8), excitation(x, kind, Gate.HARDSIGMOID)
+        Pending(x, 8), excitation(x, kind, Gate.HARDSIGMOID)
     ),
 }
 every_reader = pytest.mark.parametrize("read", READERS.values(), ids=READERS)
@@ -69,5 +70,16 @@ def test_a_smooth_activation_keeps_only_its_raw_input(kind, kernel_device):
     x = torch.randn(16, 8, 16, 16, device=kernel_device, requires_grad=True)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes), lambda _: None):
-        settle(Normed(x, 8, (Norm(8, training=True),), kind))
+        settle(Pending(x, 8, (Norm(8, training=True),), kind))
     assert x.nbytes <= sum(saved) <= x.nbytes + 256
+
+
+def test_the_enumeration_is_the_kernels_table():
+    assert [each.function for each in Activation] == activation_table._NAMES
+    assert [each.masked for each in Activation] == [True, True, True, False, False]
+
+
+@pytest.mark.parametrize("code", [Activation.SILU.value, len(Activation)])
+def test_an_activation_that_a_kernel_lacks_is_an_error(code):
+    with pytest.raises(ValueError, match="max_pool has no activation"):
+        max_pool._forward(torch.float32, activations=[0, code])

@@ -5,7 +5,7 @@ import torch
 
 import zoo
 from zoo.bench.subjects import without_dropout
-from zoo.fusion import no_replay
+from zoo.fusion.replay.policy import direct_launches
 from zoo.ops.conv import dense
 from zoo.ops.runtime import side_stream
 from zoo.ops.runtime.backend import cuda_math
@@ -19,7 +19,7 @@ def stream():
     stream = torch.cuda.Stream()
     exact = cuda_math(tf32=False, autotune=False, deterministic=True)
     # A model that replayed by itself would leave no eager pass to compare with.
-    with exact, no_replay(), torch.cuda.stream(stream):
+    with exact, direct_launches(), torch.cuda.stream(stream):
         yield stream
 
 

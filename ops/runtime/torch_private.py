@@ -1,0 +1,326 @@
+"""Every private name of torch's that the ops and the fuser use.
+
+A new release of torch may move any of them, and then this is the one file to mend.
+"""
+
+import inspect
+import logging
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import CodeType, FunctionType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, fx
+from torch.autograd import forward_ad
+from torch.autograd.graph import Node
+from torch.nn.modules import module as module_globals
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+#: The tables in which a module keeps its hooks.
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+#: What a module calls in place of its hooks and `forward`, if it has one. `Module.compile` sets it.
+CALL = "_compiled_call_impl"
+_GLOBAL_HOOKS = [getattr(module_globals, f"_global{name}") for name in HOOKS]
+
+
+def call_as_written(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """The module's hooks and `forward`, whatever its `CALL` is."""
+    return module._call_impl(*args, **kwargs)
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first call would import it, which takes seconds.
+
+
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_observed() -> bool:
+    """Whether something is recording or transforming torch's calls, and must see the plain ones."""
+    modes = torch._C._len_torch_function_stack()
+    if modes > 1 or (modes and type(torch._C._get_function_stack_at(0)) is not DeviceContext):
+        return True
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or fx._symbolic_trace.is_fx_symbolic_tracing()
+        or any(_GLOBAL_HOOKS)
+    )
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for tensors that share their memory, fake ones too."""
+    return tensor.untyped_storage()._cdata
+
+
+def version(tensor: Tensor) -> int:
+    """It grows with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+# Autograd
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def retains_graph() -> bool:
+    """Inside a backward pass, whether another may follow."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def will_run(node: Node) -> bool:
+    """Inside a backward pass, whether it reaches `node`."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def run_last(node: Any) -> None:
+    """Of the nodes that are ready, autograd runs the one with the lowest number last."""
+    node._set_sequence_nr(0)
+
+
+def remake_saved_input(node: Any, remake: Callable[[], Tensor]) -> None:
+    """Drop the input that one of torch's backward nodes has saved. It calls `remake` for it."""
+    node._raw_saved_input.register_hooks(lambda _: None, lambda _: remake())
+
+
+def is_vectorised(gradient: Tensor) -> bool:
+    """Whether it stands for a batch of gradients, as in a vectorised Jacobian."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(gradient) or functorch.is_batchedtensor(gradient)
+
+
+def apply_directly(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """Python's part of `apply` only serves torch.func, and costs time for every argument."""
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+
+
+def copies(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Clones, in a few launches for all."""
+    return torch._foreach_mul(list(tensors), 1) if tensors else ()
+
+
+# CUDA
+
+
+def raw_stream(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def math_switches() -> Hashable:
+    """The switches that decide which kernels torch launches."""
+    return (
+        torch.are_deterministic_algorithms_enabled(),
+        torch._C._get_cudnn_enabled(),
+        torch._C._get_cudnn_deterministic(),
+        torch._C._get_fp32_precision_getter("cuda", "conv"),
+        torch._C._get_fp32_precision_getter("cuda", "matmul"),
+    )
+
+
+def set_autotuning(on: bool) -> None:
+    """`cudnn.benchmark = on`, which is refused where the flags are frozen."""
+    torch._C._set_cudnn_benchmark(on)
+
+
+def leave_pool(index: int, pool: Any) -> None:
+    """Stop allocating from the pool of a capture that has failed."""
+    torch._C._cuda_endAllocateToPool(index, pool)
+
+
+# Dynamo. It is imported on first use, which takes seconds.
+
+_LOGS = ("torch._dynamo", "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
+_DYNAMO = {
+    # By default it overlooks hooks that are added later, and changes of `requires_grad`.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    # It would replace NumPy by torch, whose random numbers differ.
+    "trace_numpy": False,
+    # A counter on a module must not cost a trace for each value.
+    "allow_unspec_int_on_nn_module": True,
+    "optimize_ddp": False,
+    "suppress_errors": False,
+    "run_gc_after_compile": False,
+    # The caller has a limit of its own.
+    "recompile_limit": 1 << 20,
+    "accumulated_recompile_limit": 1 << 20,
+}
+
+
+def cached_only(function: FunctionType) -> Callable[..., Any]:
+    """`function`, run from a trace whose guards hold, and as it is if there is none."""
+    import torch._dynamo
+
+    return torch._dynamo.run(function)
+
+
+@contextmanager
+def tracing_whole(
+    function: FunctionType, backend: Callable[..., Any], batches: Sequence[Tensor]
+) -> Iterator[Callable[..., Any]]:
+    """Inside the block, `function` is traced into one graph, or raises before anything has run.
+
+    The first size of each of `batches` is left open. A warning of Dynamo's is an error too, since
+    it warns where it may be wrong, as when it looks through `lru_cache`.
+    """
+    import torch._dynamo
+
+    def refuse(message: str, stacklevel: int = 1) -> None:
+        raise torch._dynamo.exc.Unsupported(message)
+
+    before = [{k: {*v} if type(v) is set else v for k, v in vars(x).items()} for x in batches]
+    # Its advice on a graph break is not for our users, unless they have asked for its logs.
+    quiet = [
+        log for log in map(logging.getLogger, _LOGS) if log.getEffectiveLevel() == logging.WARNING
+    ]
+    levels = [log.level for log in quiet]
+    try:
+        for log in quiet:
+            log.setLevel(logging.CRITICAL)
+        for x in batches:
+            torch._dynamo.maybe_mark_dynamic(x, 0)
+        with (
+            torch._dynamo.config.patch(_DYNAMO),
+            patch.object(torch._dynamo.utils, "warn_once", refuse),
+            _guarding_class_constants(),
+        ):
+            yield torch._dynamo.optimize(backend, error_on_graph_break=True)(function)
+    finally:
+        for log, level in zip(quiet, levels, strict=True):
+            log.setLevel(level)
+        for x, kept in zip(batches, before, strict=True):
+            vars(x).clear()
+            vars(x).update(kept)
+
+
+def _guarding_class_constants() -> AbstractContextManager[Any]:
+    """The Dynamo of torch 2.11 takes a number that is read from a class for a constant."""
+    from torch._dynamo import source, variables
+
+    kind: Any = variables.UserDefinedClassVariable
+    if "var_getattr" not in vars(kind):
+        return nullcontext()
+    read = kind.var_getattr
+
+    def guarded(self: Any, tx: Any, name: str) -> Any:
+        found = read(self, tx, name)
+        value = inspect.getattr_static(self.value, name, read)
+        constant = variables.ConstantVariable.is_literal(value) and not name.startswith("__")
+        if constant and self.source and not found.source:
+            return variables.VariableTracker.build(tx, value, source.AttrSource(self.source, name))
+        return found
+
+    return patch.object(kind, "var_getattr", guarded)
+
+
+def forget_traces(code: CodeType) -> None:
+    from torch._dynamo import pgo
+    from torch._dynamo.eval_frame import reset_code
+
+    reset_code(code)
+    pgo.get_code_state().pop(pgo.CodeId.make(code), None)
+
+
+#: Returns None unless a function under `torch.compile` is running.
+compile_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def skip_frame(function: Callable[..., Any]) -> None:
+    """Under `torch.compile`, a call of `function` that isn't inlined gets no graph of its own."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+skip_frame(call_as_written)
+
+
+def _trace_output() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output
+
+
+def trace_draws_in_python() -> bool:
+    """Inside a backend, whether the traced code took numbers from Python's `random`."""
+    return bool(_trace_output().random_calls)
+
+
+def trace_has_side_effects() -> bool:
+    """Inside a backend, whether the traced code changed an object that was there before it."""
+    changed = _trace_output().side_effects._get_modified_vars()
+    return any(variable.source is not None and not _is_new(variable) for variable in changed)
+
+
+def _is_new(variable: Any) -> bool:
+    return type(variable.mutation_type).__name__.endswith("New")
+
+
+def traced_classes() -> set[type]:
+    """Inside a backend, the classes of the objects that the traced code read."""
+    return {type(each) for each in _trace_output().side_effects.keepalive}
+
+
+def is_module_tensor(placeholder: fx.Node) -> bool:
+    """Whether a graph's input is a parameter or a buffer, which stays at its address."""
+    return "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", ())
+
+
+def mark_module_tensor(placeholder: fx.Node) -> None:
+    placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+
+
+@contextmanager
+def fake_tensors(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Inside the block, calls on these stand-ins work out shapes, and compute nothing."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode() as mode:
+        yield [mode.from_tensor(tensor) for tensor in tensors]
+
+
+def size_expression(size: Any) -> Any:
+    """A number, or the SymPy expression behind a symbolic one. Looking adds no guard."""
+    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return size
+    expression = size.node.expr
+    return size.node.pytype(expression) if expression.is_number else expression
+
+
+def size_hint(size: Any) -> Any:
+    """The value that a size had in the traced call."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def evaluate_size(expression: Any, symbols: dict[Any, Any]) -> Any:
+    """`expression` in Python's own arithmetic, on these values or proxies for its symbols."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    return sympy_interp(PythonReferenceAnalysis, symbols, expression)

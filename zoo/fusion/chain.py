@@ -1,0 +1,226 @@
+"""A chain of shuffle, convolution, norm and activation: what every fusion is built from.
+
+A chain runs its convolution, and may leave its norm and activation pending for the next kernel.
+Results are in channels_last, with the channels padded by zeros to a multiple of 8.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from zoo.fusion.graph import example
+from zoo.fusion.operations import Kind, Op, learns
+from zoo.ops.conv.choose import IMAGE_CHANNELS
+from zoo.ops.conv.convolution import Folded, convolve, convolve_relu
+from zoo.ops.conv.depthwise import depthwise, depthwise_pending
+from zoo.ops.conv.packing import Filters
+from zoo.ops.image.activation import Activation
+from zoo.ops.image.layout import wants_gradient
+from zoo.ops.image.norm_act import settle
+from zoo.ops.image.pending import Norm, Pending
+from zoo.ops.runtime.backend import compute_dtype
+
+#: A running plan's values by node. Each is a tensor, unless its one reader takes a `Pending`.
+Values = dict[Hashable, Any]
+#: The weights of convolutions that run as one, their groups, and the groups of their shuffle.
+Stacked = tuple[list[fx.Node], int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """`activation(norm(conv(shuffle(source))))`. With no ops, it is `source` itself."""
+
+    source: Op
+    shuffle: Op | None = None
+    conv: Op | None = None
+    norm: Op | None = None
+    activation: Op | None = None
+    #: Whether its 1×1 convolution reads `source` before other steps do, and hands it on to them.
+    shares: bool = False
+
+    @property
+    def ops(self) -> list[Op]:
+        return [op for op in (self.shuffle, self.conv, self.norm, self.activation) if op]
+
+    @property
+    def end(self) -> Op:
+        return self.activation or self.norm or self.conv or self.source
+
+    @property
+    def activated_by(self) -> Activation:
+        return self.activation.detail if self.activation else Activation.NONE
+
+    @property
+    def depthwise(self) -> bool:
+        return self.conv is not None and self.conv.detail.depthwise
+
+    @property
+    def pointwise(self) -> bool:
+        return self.conv is not None and self.conv.detail.pointwise
+
+    @property
+    def trains(self) -> bool:
+        """Whether its norm takes the batch's statistics."""
+        return self.norm is not None and self.norm.detail.training
+
+    @property
+    def pinned(self) -> bool:
+        """Whether others may use its norm's statistics, and must see them change in order."""
+        norm = self.norm and self.norm.detail
+        if not norm or norm.running_mean is None:
+            return False
+        return any(_may_be_shared(node) for node in (norm.running_mean, norm.running_var))
+
+    @property
+    def movable(self) -> bool:
+        """Whether it can run as soon as its source is there."""
+        nodes = [node for op in self.ops for node in op.nodes]
+        read = {source for node in nodes for source in node.all_input_nodes}
+        given = all(node.op == "placeholder" for node in read - {*nodes, self.source.node})
+        return given and not self.pinned
+
+    @property
+    def folds(self) -> bool:
+        """Whether the norm's scale can go into the convolution's weight."""
+        if self.conv is None or self.depthwise:
+            return False
+        if self.norm is None:
+            return True
+        # A norm's scale and shift can be far beyond float16, where its result is not.
+        narrow = example(self.conv.node).dtype == torch.float16
+        return not (self.trains or narrow or learns(self.norm, self.norm.detail.weight))
+
+    @property
+    def rectifies(self) -> bool:
+        """Whether the convolution's epilogue can do all of the chain."""
+        return self.activated_by is Activation.RELU and self.folds
+
+    @property
+    def stacked(self) -> Stacked | None:
+        if self.conv is None or self.depthwise or self.folds:
+            return None
+        if self.source.width <= IMAGE_CHANNELS:
+            return None
+        return [self.conv.detail.weight], self.conv.detail.groups, self._shuffle_groups
+
+    @property
+    def _shuffle_groups(self) -> int:
+        return self.shuffle.detail if self.shuffle else 1
+
+    def read(self, values: Values) -> Pending:
+        x = values[self.source.node]
+        value = x if isinstance(x, Pending) else Pending(x, self.source.width)
+        return value._replace(shared=True) if self.shares else value
+
+    def dtype(self, values: Values) -> torch.dtype:
+        x = self.read(values).x
+        return compute_dtype(x) if self.conv else x.dtype
+
+    def filters(self, values: Values) -> Filters:
+        assert self.conv is not None
+        weight, _, _, stride, padding, groups = self.conv.detail
+        return Filters((values[weight],), stride, padding, groups, self._shuffle_groups)
+
+    def norms(self, values: Values) -> tuple[Norm, ...]:
+        """Its norm. Where it has none, the convolution's bias takes that place."""
+        width, bias = self.end.width, self.conv and self.conv.detail.bias
+        if self.norm is None:
+            return () if bias is None else (Norm(width, bias=values[bias]),)
+        fields: list[Any] = [
+            _flat(values[x]) if type(x) is fx.Node else x for x in self.norm.detail
+        ]
+        norm = Norm(width, *fields)
+        return (norm if bias is None else _after_bias(norm, values[bias]),)
+
+    def folded(self, values: Values) -> Folded:
+        (norm,) = self.norms(values) or (Norm(self.end.width),)
+        return Folded(self.read(values), self.filters(values), norm)
+
+    def start(self, values: Values) -> Pending:
+        """Run the convolution. The norm and activation wait for the reader."""
+        source, norms = self.read(values), self.norms(values)
+        if self.conv is None:
+            return source._replace(norms=norms, activation=self.activated_by)
+        if self.depthwise:
+            y = depthwise_pending(*self._depthwise(values, norms))
+        else:
+            y = self.handed_on(values, convolve(source, self.filters(values), norms))
+        return y._replace(activation=self.activated_by)
+
+    def finish(self, values: Values) -> Tensor:
+        if self.rectifies:
+            return self.rectified(values).x
+        if self.depthwise:
+            return depthwise(*self._depthwise(values, self.norms(values)), self.activated_by)
+        return settle(self.start(values))
+
+    def rectified(self, values: Values, **options: Any) -> Pending:
+        return self.handed_on(values, convolve_relu(self.folded(values), **options))
+
+    def handed_on(self, values: Values, y: Pending) -> Pending:
+        """Leave the convolution's view of a shared source for the steps after it."""
+        if not self.shares:
+            return y
+        values[self.source.node] = y.source
+        return y._replace(source=None)
+
+    def _depthwise(
+        self, values: Values, norms: tuple[Norm, ...]
+    ) -> tuple[Pending, Tensor, int, Norm | None]:
+        assert self.conv is not None
+        conv = self.conv.detail
+        return self.read(values), values[conv.weight], conv.stride[0], norms[0] if norms else None
+
+
+def chain_from(first: Op) -> Chain | None:
+    """The longest chain that starts with `first`."""
+    ops, op = {}, first
+    reader = op.next(Kind.CONVOLUTION)
+    if op.kind is Kind.SHUFFLE and reader and not reader.detail.depthwise:
+        ops["shuffle"], op = op, reader
+    if op.kind is Kind.CONVOLUTION:
+        ops["conv"], norm = op, op.next(Kind.NORM)
+        # The bias goes into the running mean ahead of an update that keeps 1 − momentum of it.
+        if norm and (op.detail.bias is None or norm.detail.momentum < 1):
+            op = norm
+    if op.kind is Kind.NORM:
+        ops["norm"] = op
+    activation = op if op.kind is Kind.ACTIVATION else ops and op.next(Kind.ACTIVATION)
+    if activation:
+        ops["activation"] = activation
+    return Chain(first.inputs[0], **ops) if ops else None  # type: ignore[arg-type]
+
+
+def _may_be_shared(statistic: fx.Node) -> bool:
+    """Whether a running statistic is a view, or has several users of which one may update it."""
+    if statistic.op != "placeholder":
+        return True
+    # Whichever way `training` is passed, it is a batch norm's only flag.
+    updates = any(flag is True for u in statistic.users for flag in (*u.args, *u.kwargs.values()))
+    return updates and len(statistic.users) > 1
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() < 2 else tensor.flatten()
+
+
+def _after_bias(norm: Any, bias: Tensor) -> Norm:
+    """The norm of `x` that equals `norm` of `x + bias`."""
+    if not norm.training and norm.running_mean is None:
+        return norm._replace(bias=torch.addcmul(norm.bias, bias, norm.weight))
+    constant = bias.detach()
+    if not norm.training:
+        norm = norm._replace(running_mean=norm.running_mean - constant)
+    elif norm.running_mean is not None:
+        # Through `data`, as BN's own update is: an earlier pass may have saved the tensor.
+        norm.running_mean.data.add_(constant, alpha=norm.momentum / (1 - norm.momentum))
+    if not wants_gradient(bias):
+        return norm
+    scale = 0.0 if norm.training else (norm.running_var + norm.eps).rsqrt()
+    if not norm.training and norm.weight is not None:
+        scale = scale * norm.weight.detach()
+    zero = (bias - constant) * scale  # It carries the gradient.
+    return norm._replace(bias=zero if norm.bias is None else norm.bias + zero)

@@ -1,0 +1,54 @@
+"""A chain that ends inside no other step. Its reader may still apply its norm while loading."""
+
+from dataclasses import dataclass
+
+from zoo.fusion.chain import Chain, Values
+from zoo.fusion.matching import Matching
+from zoo.fusion.operations import Op
+from zoo.fusion.plan import Step
+
+
+@dataclass(frozen=True, eq=False)
+class Alone(Step):
+    name = "chain"
+
+    #: Whether its one reader applies the norm and activation.
+    pending: bool = False
+    #: Whether its one reader is a 1×1 convolution, which can mask the gradient of a ReLU.
+    leaves_mask: bool = False
+
+    def run(self, values: Values) -> None:
+        (chain,) = self.chains
+        if self.leaves_mask:
+            values[chain.end.node] = chain.rectified(values, leaves_mask=True)
+        else:
+            values[chain.end.node] = chain.start(values) if self.pending else chain.finish(values)
+
+
+def match(op: Op, matching: Matching) -> None:
+    """Readers must come first, so that it is known which of them are left to torch."""
+    chain = matching.free(op)
+    if chain is None:
+        return
+    bare = chain.ops == [chain.conv] and not chain.depthwise and op.detail.bias is None
+    # With nothing to fuse, and padding to undo, it is best left as it is.
+    if bare and not matching.claimed.issuperset(op.readers):
+        matching.drop(chain)
+        op.obstacle = "nothing that follows it has a kernel"
+        return
+    reader = matching.following(op)
+    reader = reader if reader and reader.ops[0] in matching.claimed else None
+    pending = reader is not None and _hands_over(chain, reader)
+    leaves_mask = reader is not None and reader.pointwise and chain.rectifies and not pending
+    step = Alone((chain,), pending=pending, leaves_mask=leaves_mask)
+    matching.leave(chain.norm or chain.ops[0], step)
+
+
+def _hands_over(chain: Chain, reader: Chain) -> bool:
+    if chain.pinned:
+        return False
+    if reader.depthwise:
+        return True
+    fixed = chain.depthwise and not chain.trains
+    takes = reader.pointwise and chain.activated_by.masked
+    return takes and not (chain.rectifies or reader.rectifies or fixed)

@@ -1,0 +1,77 @@
+"""The 1×1 convolutions that open an Inception block's branches, as one product."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from zoo.fusion.chain import Chain, Stacked, Values
+from zoo.fusion.idioms import WIDEST_SHUFFLE
+from zoo.fusion.matching import Matching
+from zoo.fusion.operations import Kind, Op
+from zoo.fusion.plan import Step
+from zoo.ops.conv.convolution import convolve
+from zoo.ops.conv.packing import Filters
+from zoo.ops.image.layout import new_images
+from zoo.ops.image.norm_act import norm_act
+from zoo.ops.image.pending import Norm, Pending
+from zoo.ops.runtime.binding import CHANNEL_MULTIPLE, PARTS
+
+
+class Placement(NamedTuple):
+    """Which chain gives a part of a concatenation, from which channel on, and the width of that."""
+
+    chain: int
+    start: int
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class Merged(Step):
+    name = "merged 1×1 convolutions"
+
+    #: One result may be written straight into the concatenation that reads it.
+    placement: Placement | None = None
+
+    def run(self, values: Values) -> None:
+        first, widths = self.chains[0], [chain.end.width for chain in self.chains]
+        filters = Filters(tuple([chain.filters(values).weights[0] for chain in self.chains]))
+        norms = [(chain.norms(values) or [Norm(chain.end.width)])[0] for chain in self.chains]
+        y = first.handed_on(values, convolve(first.read(values), filters, tuple(norms)))
+        y = y._replace(activation=first.activated_by)
+        results: list[Any] = []
+        if self.placement is None:
+            results += norm_act([y], split=widths)
+        else:
+            number, start, width = self.placement
+            whole = new_images(y.x, width)
+            into = [*[None] * number, whole.narrow(1, start, widths[number])]
+            results += norm_act([y], split=widths, into=into)
+            results[number] = Pending(results[number], widths[number], whole=whole)
+        values.update(zip(self.writes, results, strict=True))
+
+    @property
+    def writes(self) -> list[Hashable]:
+        return [chain.end.node for chain in self.chains]
+
+    @property
+    def stacks(self) -> list[Stacked]:
+        return [([chain.conv.detail.weight for chain in self.chains if chain.conv], 1, 1)]
+
+
+def _merges(chain: Chain | None) -> bool:
+    if chain is None or not chain.pointwise or chain.shuffle or not chain.activation:
+        return False
+    return chain.ops[0].detail.groups == 1 and chain.movable
+
+
+def match(op: Op, matching: Matching) -> None:
+    first = matching.free(op) if op.kind is Kind.CONVOLUTION else None
+    if first is None or not _merges(first):
+        return
+    readers = [x for x in dict.fromkeys(first.source.readers) if x.kind is Kind.CONVOLUTION]
+    siblings: list[Any] = [matching.free(x) for x in readers[readers.index(op) :]]
+    chains = [c for c in siblings if _merges(c) and c.activated_by is first.activated_by][:PARTS]
+    widths = [chain.end.width for chain in chains]
+    ragged = any(width % CHANNEL_MULTIPLE for width in widths[:-1])
+    if len(chains) > 1 and not (ragged and sum(widths) > WIDEST_SHUFFLE):
+        matching.leave(op, Merged(tuple(chains)))

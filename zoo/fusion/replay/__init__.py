@@ -1,0 +1,1 @@
+"""How a region runs: its node in autograd, its CUDA graphs, and the rule that picks the way."""
