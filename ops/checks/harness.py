@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from zoo.ops.runtime.backend import cuda_math, kernels
-from zoo.ops.runtime.torch_private import tree_map_only
+from zoo.ops.runtime.torch_private import DispatchMode, tree_map_only
 
 LAYOUTS = ("contiguous", "channels_last", "sliced", "offset", "transposed")
 
@@ -142,7 +141,7 @@ def check_values(
     return worst
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[tuple[Any, Any]] = []

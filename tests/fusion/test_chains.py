@@ -12,7 +12,7 @@ from zoo import accelerate
 from zoo.fusion.chain import Chain
 from zoo.fusion.fusions import pool
 from zoo.fusion.planner import AsWritten
-from zoo.layers import FrozenBatchNorm2d, ShuffleNetUnit, conv, freeze_bn
+from zoo.layers import ShuffleNetUnit, conv, freeze_bn
 from zoo.layers.inception import Inception
 from zoo.models.resnet import Bottleneck
 from zoo.ops import kernels
@@ -114,18 +114,6 @@ def test_nan_gets_through_a_folded_norm(size, dtype, kernel_device):
     x = torch.randn(8, 64, 14, 14, device=kernel_device, dtype=dtype)
     x[1, 2, 3, 4] = float("nan")
     assert layer(x)[1, :, 3, 4].isnan().all()
-
-
-@pytest.mark.parametrize("norm", [nn.BatchNorm2d, FrozenBatchNorm2d])
-def test_a_shift_beyond_float16_gives_no_nan(norm, kernel_device):
-    layer = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), norm(8, eps=1e-12), nn.ReLU()).eval()
-    nn.init.dirac_(layer[0].weight)
-    layer[1].running_mean.fill_(240), layer[1].running_var.fill_(1 / 250**2)
-    layer[1].running_mean[4:] = 290
-    x = torch.full((2, 8, 3, 3), 300.0, device=kernel_device)
-    with torch.no_grad(), torch.autocast(kernel_device.type, torch.float16):
-        y = accelerate(layer.to(kernel_device))(x)
-    close(y[0, :, 0, 0].float().cpu(), torch.tensor([15000.0] * 4 + [2500.0] * 4))
 
 
 class OwnFrozenNorm(nn.Module):

@@ -203,9 +203,11 @@ def test_saved_tensor_hooks_see_the_activations(device):
     assert any(x.shape[:1] == (3,) for x in packed) and replays(model) == 1
 
 
-def test_few_shapes_are_kept(device):
+def test_few_shapes_are_kept(device, monkeypatch):
+    # On a CPU, the choice of these two depends on the batch, and would cost a trace.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     model = small(device).eval()
-    with torch.no_grad():
+    with torch.no_grad(), torch.backends.nnpack.flags(enabled=False):
         for batch in [*range(2, 9)] * 4 + [*range(9, 75)]:
             model(torch.randn(batch, 3, 2, 2, device=device))
     replayer = program(model).replayer

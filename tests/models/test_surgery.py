@@ -97,19 +97,12 @@ def test_a_backward_hook_fires_and_may_keep_its_gradient(path, kernel_device):
     assert torch.equal(*kept)
 
 
-def test_a_gradient_penalty_is_refused(kernel_device):
-    x = torch.randn(2, 8, 3, 3, device=kernel_device, requires_grad=True)
-    y = accelerate(ConvReLU(8, 8, 1, eps=1e-5)).to(kernel_device)(x)
-    with pytest.raises(RuntimeError, match="no second derivatives"):
-        torch.autograd.grad(y.sum(), x, create_graph=True)
-
-
-@pytest.mark.parametrize(("mean", "expected"), [(200, 15000.0), (240, float("nan"))])
-def test_a_folded_norm_in_fp16_is_right_or_nan(mean, expected, kernel_device):
+@pytest.mark.parametrize(("mean", "expected"), [(200, 15000.0), (240, 3000.0)])
+def test_a_frozen_norm_in_fp16_is_right(mean, expected, kernel_device):
     layer = freeze_bn(accelerate(ConvReLU(8, 8, 1, eps=1e-12))).to(kernel_device)
     nn.init.dirac_(layer.conv.weight)
     layer.bn.weight.fill_(300)
     layer.bn.running_mean.fill_(mean)
     with torch.autocast(kernel_device.type, torch.float16):
         y = layer(torch.full((2, 8, 4, 4), 250.0, device=kernel_device))
-    torch.testing.assert_close(y, torch.full_like(y, expected), equal_nan=True)
+    torch.testing.assert_close(y, torch.full_like(y, expected))

@@ -345,5 +345,5 @@ def test_a_steps_graph_follows_the_users_python_state(own, monkeypatch, quirk, s
     for name in ("forget", "free_loss"):
         monkeypatch.setattr(TrainStep, name, lambda _, name=name: calls.append(name))
     schedule = [f"callbacks.x._target_={parts.PATH}.Schedule", f"callbacks.x.steps={steps}"]
-    assert train(*own, f"model.quirk={quirk}", *schedule, "out=a") == 0
+    assert train(*own, f"model.quirk={quirk}", "frozen_bn=true", *schedule, "out=a") == 0
     assert calls == expected

@@ -37,7 +37,10 @@ def write_shards(folder: Path, split: str, count: int) -> None:
             continue
         with tarfile.open(file, "w") as shard:
             for i in range(samples):
-                for suffix, data in (("jpg", _jpeg(i % DISTINCT, split)), ("cls", b"%d" % (i % CLASSES))):
+                for suffix, data in (
+                    ("jpg", _jpeg(i % DISTINCT, split)),
+                    ("cls", b"%d" % (i % CLASSES)),
+                ):
                     member = tarfile.TarInfo(f"{i}.{suffix}")
                     member.size = len(data)
                     shard.addfile(member, io.BytesIO(data))

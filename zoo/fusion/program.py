@@ -45,14 +45,14 @@ class Program:
         graph.output(graph.graph_copy(module.graph, {}))
         inputs = list(graph.find_nodes(op="placeholder"))
         tensors = {i: nodes.example(x) for i, x in enumerate(inputs) if nodes.tensors_of(x)}
-        images = [i for i, x in tensors.items() if x.is_floating_point() and x.dim() > 0]
+        images = [i for i, x in tensors.items() if x.is_floating_point() and x.dim() > 1]
         self.regions: list[Region] = []
         #: The calls outside the regions, and those of them that keep two regions apart.
         self.between: list[fx.Node] = list(graph.nodes)
         self.cuts: list[fx.Node] = []
         if not images or nodes.reshapes_in_place(graph):
             return
-        self._first = max(images, key=lambda i: tensors[i].dim())
+        self._first = max(images, key=lambda i: (not is_module_tensor(inputs[i]), tensors[i].dim()))
         device = tensors[self._first].device
         nodes.tidy(graph)
         spans, every = {}, set()

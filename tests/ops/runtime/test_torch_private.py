@@ -110,7 +110,7 @@ def test_a_trace_is_whole_has_an_open_batch_and_can_be_forgotten():
 
     def function(layer, x):
         seen.append(torch.compiler.is_dynamo_compiling())
-        return layer(x) * random.random()
+        return layer(x) * random.uniform(1, 2)
 
     def backend(graph, _):
         inputs = graph.graph.find_nodes(op="placeholder")
