@@ -83,9 +83,9 @@ sizing:
 
 # What the recipes need to know of a model. Its file changes those that differ.
 tuning:
-  optimizer: adamw
+  optimizer: adamw      # from scratch, on data of one's own
   lr: 1.0e-3
-  sample_lr: ${tuning.lr}
+  muon_lr: 3.0e-3
   finetune_lr: 1.0e-3
   photo_size: null
   small_size: 32

@@ -16,5 +16,5 @@ optim:
 loss:
   label_smoothing: 0.2
 trainer:
-  max_epochs: 14
+  max_epochs: 18
   check_val_every_n_epoch: ${trainer.max_epochs}

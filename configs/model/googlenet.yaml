@@ -6,5 +6,3 @@ model:
   transform_input: null  # as the weights need
 tuning:
   optimizer: muon
-  lr: 3.0e-3
-  sample_lr: 1.0e-3

@@ -1,4 +1,4 @@
 name: muon
-lr: 4.0e-3
+lr: 3.0e-3
 momentum: 0.9
 weight_decay: 0.05

@@ -4,7 +4,7 @@ data:
   image_size: ${tuning.photo_size}
 optim:
   name: ${tuning.optimizer}
-  lr: ${tuning.lr}
+  lr: ${oc.select:tuning.${optim.name}_lr,${tuning.lr}}
   schedule: linear
 loss:
   label_smoothing: 0.1

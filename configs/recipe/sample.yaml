@@ -4,7 +4,7 @@ data:
   image_size: ${tuning.small_size}
   augment: none
 optim:
-  lr: ${tuning.sample_lr}
+  lr: ${tuning.lr}
 trainer:
   max_epochs: ${tuning.sample_epochs}
 sizing:

@@ -191,6 +191,20 @@ def test_the_recipe_follows_the_data_and_the_weights():
     assert tuned["optim"]["backbone_lr_scale"] < sample["optim"]["backbone_lr_scale"] == 1
 
 
+@pytest.mark.parametrize(
+    ("args", "name", "rate"),
+    [
+        (["model=resnet18"], "muon", 3e-3),
+        (["model=resnet18", "optim.name=adamw"], "adamw", 1e-3),
+        (["model=resnet18", "optim._target_=a.b"], None, 1e-3),
+        (["model=vgg11"], "adamw", 1e-4),
+    ],
+)
+def test_the_rate_follows_the_optimiser(args, name, rate):
+    optim = plan_run([*args, "data=cifar10"]).config["optim"]
+    assert (optim.get("name"), optim["lr"]) == (name, rate)
+
+
 def test_the_command_line_beats_the_recipe():
     config = plan_run(["model=alexnet", "optim=sgd", "trainer.max_steps=9000"]).config
     assert (config["optim"]["name"], config["optim"]["lr"]) == ("sgd", 0.05)

@@ -70,7 +70,7 @@ class Trainer(Placement):
 class Tuning:
     optimizer: Literal["sgd", "adamw", "muon"]
     lr: Amount
-    sample_lr: Amount
+    muon_lr: Amount
     finetune_lr: Amount
     photo_size: Count | None
     small_size: Count
