@@ -210,9 +210,8 @@ class Division:
             )
         groups = np.arange(len(pool)) if self._as_version_1 else _link(pool)
         strata, keys = strata_of(pool.targets), pool.keys()
-        trained = self._record.holds("train", pool.prints) if self._record else None
-        if self._as_version_1:
-            trained = None
+        met = self._record and not self._as_version_1
+        trained = self._record.holds("train", pool.prints) if met else None
         sides = hold_out(strata, keys, groups, fractions, shares.split_seed, trained)
         if folds:
             rows = np.flatnonzero(sides == _TRAIN)
@@ -251,11 +250,12 @@ class Division:
         copies = among(pool.prints[rows], self._trained)
         related = np.zeros(len(rows), bool)
         for groups in pool.groups:
-            if groups.given:
-                related |= among(groups.keys[rows], self._trained)
-                related |= self._of_trained_groups(pool, groups)[rows]
-            elif self._past.use != "evaluate" or chosen.pool == self._main:
-                self._mention_shared(split, groups, rows)
+            shared = self._share_a_group(pool, groups)[rows]
+            if groups.given or not (groups.vague or self._past.version_1):
+                related |= shared
+            elif shared.any():
+                message = "%d %s samples share an id with training. %s leaves them out."
+                log.warning(message, shared.sum(), split, groups.setting)
         if not (left := copies | related).any():
             return chosen
         names = ", ".join(pool.name(row) for row in rows[left][:_NAMED_COPIES].tolist())
@@ -269,23 +269,21 @@ class Division:
             mend = "Give other samples, or remove that split to have one held out"
             if self._past.use == "evaluate":
                 mend = "Give other data, or score them as what they are with split=train"
+            mend += ". To ignore groups, set data.group_column=none" * int(not copies.all())
             raise UserError(f"{found}, so no score would be held out: {names}. {mend}.")
         log.warning("%s, and are left out of the score: %s.", found, names)
         account = f"{chosen.account}, less {left.sum():,} that were trained on"
         return Chosen(chosen.pool, rows[~left], account)
 
-    def _of_trained_groups(self, pool: Pool, groups: Groups) -> np.ndarray:
-        keys = groups.keys[among(pool.prints, self._trained)]
-        return among(groups.keys, distinct(keys[keys != 0]))
-
-    def _mention_shared(self, split: str, groups: Groups, rows: np.ndarray) -> None:
-        """The split is the user's own, and ids that we found may mean anything."""
-        for theirs in self._pools[self._main].groups if self._main else ():
-            if theirs.setting == groups.setting and not self._whole:
-                keys = theirs.keys[self["train"].rows]
-                if shared := among(groups.keys[rows], distinct(keys[keys != 0])).sum():
-                    message = "%d %s samples share an id with training. %s leaves them out."
-                    log.warning(message, shared, split, groups.setting)
+    def _share_a_group(self, pool: Pool, groups: Groups) -> np.ndarray:
+        """Which samples of `pool` are of a group that was trained on."""
+        keys = [groups.keys[among(pool.prints, self._trained)]]
+        # Another set's patient 17 is someone else, unless the user names the column.
+        if self._main == "train" and (self._past.use != "evaluate" or self.follows_record):
+            theirs = (g for g in self._pools["train"].groups if g.setting == groups.setting)
+            keys += [g.keys[self["train"].rows] for g in theirs]
+        shared = among(groups.keys, distinct(*keys, self._trained[: None if groups.given else 0]))
+        return shared & (groups.keys != 0)
 
     def _prints(self, chosen: Chosen) -> np.ndarray:
         return self._pools[chosen.pool].prints[chosen.rows]

@@ -16,12 +16,14 @@ ROBOFLOW = r"([^/]+)\.rf\.[^/]+$"
 class Groups(NamedTuple):
     """A key for each sample, 0 where it is in no group, and the `setting` that gives these.
 
-    `given` means that the user chose it.
+    `given` means that the user chose it. A `vague` id, such as a camera's, may well be meant to
+    lie on both sides of the user's own split.
     """
 
     keys: np.ndarray
     setting: str
     given: bool
+    vague: bool = False
 
     def take(self, samples: np.ndarray) -> "Groups":
         return self._replace(keys=self.keys[samples])

@@ -101,15 +101,29 @@ def test_a_given_split_is_scored_without_copies_of_training_pictures(tmp_path, c
     assert "2 of the 3 val samples" in caplog.text and "v1.jpg" in caplog.text
 
 
-def test_a_given_split_is_scored_without_the_groups_that_the_user_names(tmp_path, caplog):
-    rows = ["file,label,split,patient_id", "0,a,train,x", "1,b,train,x", "2,b,train,y"]
+@pytest.mark.parametrize(
+    ("heading", "keys", "expected"),
+    [
+        ("patient_id", {}, ["4"]),
+        ("patient_id", {"group_column": "none"}, ["3", "4"]),
+        ("camera_id", {}, ["3", "4"]),
+        ("camera_id", {"group_column": "camera_id"}, ["4"]),
+    ],
+)
+def test_a_given_split_is_scored_without_the_groups_of_training(tmp_path, heading, keys, expected):
+    rows = [f"file,label,split,{heading}", "0,a,train,x", "1,b,train,x", "2,b,train,y"]
     write(tmp_path, {f"{i}.jpg": str(i) for i in range(5)})
     lay_out(tmp_path, t_csv="\n".join([*rows, "3,a,val,x", "4,b,val,z"]))
-    assert contents(ImageData(root=tmp_path), "val") == ["3", "4"]
-    assert "1 val samples share an id with training" in caplog.text
-    keys = {"root": tmp_path, "group_column": "patient_id"}
-    data = ImageData(**keys)
-    assert contents(data, "val") == contents(ImageData(**keys, **after(data)), "val") == ["4"]
+    data = ImageData(root=tmp_path, **keys)
+    again = ImageData(root=tmp_path, **keys, **after(data))
+    assert contents(data, "val") == contents(again, "val") == expected
+
+
+def test_another_sets_ids_are_its_own(tmp_path):
+    data = ImageData(root=lesions(tmp_path / "ours"))
+    for path in lesions(tmp_path / "theirs").glob("*.jpg"):
+        path.write_text(f"their {path.name}")
+    assert len(ImageData(root=tmp_path / "theirs", whole=None, **after(data)).split("val")) == 120
 
 
 def test_folds_cover_the_training_split_once_and_spare_the_test_split(tmp_path):

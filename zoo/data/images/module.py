@@ -73,7 +73,8 @@ class ImageData(LightningDataModule):
         self._seed, self._whole = seed, whole
         self._in_memory = bool(self.options.dataset) or self.options.root is None
         self._past = past = past or Past()
-        self._pools = PicturePools(Request(self.options, classes or (), past.version_1), targets)
+        request = Request(self.options, classes or (), past.version_1, past.use == "train")
+        self._pools = PicturePools(request, targets)
         self._name = self._pools.name
         self.division = Division(self._pools, self.options, self._name, past, whole)
         self._loaders: dict[str, ImageLoader] = {}

@@ -129,7 +129,8 @@ def read_groups(
     for i in columns:
         ids = read_labels(set(table.columns[i]))
         keys = group_keys([ids[cell] for cell in table.columns[i]])
-        found.append(Groups(keys, f"data.group_column={table.name(i)}", wanted is not None))
+        vague = wanted is None and not _GROUP_HEADING.match(table.key(i))
+        found.append(Groups(keys, f"data.group_column={table.name(i)}", wanted is not None, vague))
     return found
 
 

@@ -311,7 +311,7 @@ def test_a_table_beside_class_folders_that_says_more_is_not_ignored(
     lay_out(tmp_path, *by_class("."), info_csv=f"file,{heading}\n{rows}")
     if problem:
         with pytest.raises(UserError, match=rf"has {problem}.*data\.labels=") as refusal:
-            ImageData(root=tmp_path)
+            ImageData(root=tmp_path, classes=["bus", "van"]).describe()
         keys = re.findall(r"data\.(\w+)=(\S+)", str(refusal.value).partition("To use it")[2])
         expected = [*"0123"] if heading == "label" else ["bus", "van"]
         assert ImageData(root=tmp_path, **dict(keys)).classes == expected

@@ -165,7 +165,7 @@ def _read(layout: Layout, name: str, request: Request) -> Part:
         return read_file_names(folder, options.label_pattern or NUMBERED_NAME)
     if not folder.folders or (list(folder.folders) == ["images"] and name != "all"):
         raise UserError(f"{folder.path} holds pictures but no labels. {_advice(folder, name)}")
-    if options.layout == "auto" and not set(request.classes).issuperset(folder.folders):
+    if options.layout == "auto":
         _check_classes(layout, name, request)
     if folder.loose:
         message = "Left out %d pictures in %s that are in no class folder."
@@ -199,13 +199,18 @@ def _read_table(
 def _check_classes(layout: Layout, name: str, request: Request) -> None:
     """Refuse folders that may be no classes, and those of which a table or a list says more."""
     root, folder = layout.root, layout.folders[name]
+    named = set(request.classes).issuperset(folder.folders)
+    if named and not request.new_run:
+        return
     tables = find_tables(folder)
+    if not named:
+        if name == "all":
+            layouts.check_undivided(root, tables)
+        layouts.check_letters(folder)
     if name == "all":
-        layouts.check_undivided(root, tables)
         tables += split_lists(root)
     elif name == "train":
         tables += [path for path in find_tables(root) if split_in(path.stem) in (None, name)]
-    layouts.check_letters(folder)
     if tables:
         holds_out = name == "all" or (name == "train" and "val" not in layout.folders)
         check_unused(tables, folder, root, request.options, holds_out)

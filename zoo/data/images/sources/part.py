@@ -14,11 +14,13 @@ class Request:
     """Folders and labels that are named as a model's `classes` are classes, whatever they seem.
 
     With `version_1`, the data of a run of that checkpoint format is read as its release read it.
+    Only for a `new_run` must a table that lies beside class folders be accounted for.
     """
 
     options: ImageOptions
     classes: Collection[str] = ()
     version_1: bool = False
+    new_run: bool = True
 
 
 @dataclass(frozen=True)
