@@ -22,7 +22,7 @@ from zoo.ops.runtime.torch_private import size_hint
 
 # Block-diagonal weights multiply this many times as much as grouped ones.
 _MOST_GROUPS = 8
-GROUPED = "cuDNN is faster at these groups"
+GROUPED = "its groups run faster on cuDNN"
 
 
 class Kind(Enum):
