@@ -129,3 +129,8 @@ def test_row_numbers_and_odd_spaces_mislead_nothing(tmp_path):
 def test_an_ambiguous_name_is_not_guessed(tmp_path):
     with pytest.raises(UserError, match=r"could be a\.jpg or a\.png"):
         read(flat(tmp_path, ["a.jpg", "a.png"]), "file,label\na,cat\n")
+
+
+def test_a_table_of_other_pictures_is_blamed_and_not_the_key(tmp_path):
+    with pytest.raises(UserError, match="No column"):
+        read(flat(tmp_path), "lesion,image,dx\nL1,x.jpg,a\n", label_column="dx")

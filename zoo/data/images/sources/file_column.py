@@ -17,13 +17,7 @@ def find_file_column(table: Table, pictures: PictureIndex, taken: Collection[int
     known = {i: set(filter(pictures.knows, set(table.columns[i]) - {""})) for i in free}
     free = [i for i in free if table.key(i) not in LABEL_HEADINGS or any(map(is_picture, known[i]))]
     if not (rivals := [i for i in free if known[i]]):
-        example = next((name for name in pictures.paths if not name.isascii()), None)
-        hint = f" It was read as {table.encoding}: see data.encoding." if example else ""
-        raise UserError(
-            f"No column of {table.path} names a picture in the folder, such as"
-            f" {example or pictures.paths[0]}. It needs a column of file names and one of"
-            f" labels.{hint}"
-        )
+        raise no_file_column(table, pictures)
 
     def headed(i: int) -> bool:
         return bool(FILE_HEADING.fullmatch(table.key(i)))
@@ -63,6 +57,16 @@ def find_file_column(table: Table, pictures: PictureIndex, taken: Collection[int
             f" {names}."
         )
     return first
+
+
+def no_file_column(table: Table, pictures: PictureIndex) -> UserError:
+    example = next((name for name in pictures.paths if not name.isascii()), None)
+    hint = f" It was read as {table.encoding}: see data.encoding." if example else ""
+    return UserError(
+        f"No column of {table.path} names a picture in the folder, such as"
+        f" {example or pictures.paths[0]}. It needs a column of file names and one of"
+        f" labels.{hint}"
+    )
 
 
 def _same(fuller: list[str], cells: list[str]) -> bool:

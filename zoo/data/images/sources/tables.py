@@ -9,7 +9,7 @@ import numpy as np
 
 from zoo.data.cells import Cells
 from zoo.data.images.options import ImageOptions
-from zoo.data.images.sources.file_column import find_file_column
+from zoo.data.images.sources.file_column import find_file_column, no_file_column
 from zoo.data.images.sources.part import Part, Request
 from zoo.data.images.sources.picture_index import ABSENT, PictureIndex
 from zoo.data.images.sources.splits import FileSplit
@@ -89,9 +89,9 @@ def open_table(
     """The table, its column of files, and the unnamed others that do more than count the rows."""
     headings = [*options.label_columns, options.file_column or "file"]
     table = read_table(path, options.encoding, headings, pictures.names)
-    taken = (
-        columns.named_columns(table, options.label_column, "label_column") if table.lines else []
-    )
+    if not any(pictures.knows(cell) for column in table.columns for cell in column):
+        raise no_file_column(table, pictures)
+    taken = columns.named_columns(table, options.label_column, "label_column")
     if options.file_column is not None:
         file = table.find(options.file_column, "file_column")
     else:
