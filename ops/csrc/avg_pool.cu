@@ -17,6 +17,7 @@ struct AvgPoolParams {
   int padding[kParts];
   bool count_padding;
   bool backward;
+  bool sums;  // Without the division. Nearest upsampling is the backward pass of such a pool.
 };
 
 // The pixels first + i, for i < count, that a thread reads along one axis.
@@ -27,10 +28,10 @@ struct Span {
 template <int K, int S>
 struct AveragingAxis : Axis<K, S> {
   using Axis<K, S>::size, Axis<K, S>::inputs, Axis<K, S>::outputs;
-  bool count_padding;
+  bool count_padding, sums;
 
   __device__ __forceinline__ AveragingAxis(const AvgPoolParams& p, int axis)
-      : Axis<K, S>(p, axis), count_padding(p.count_padding) {}
+      : Axis<K, S>(p, axis), count_padding(p.count_padding), sums(p.sums) {}
 
   __device__ __forceinline__ static Span adaptive(int at, int from, int to) {
     if (from == 1) return {0, to};
@@ -49,6 +50,7 @@ struct AveragingAxis : Axis<K, S> {
   }
 
   __device__ __forceinline__ float share(int output) const {
+    if (sums) return 1.f;
     const Span span = window(output);
     const int margin = count_padding ? this->padding : 0;
     return __fdividef(1.f,

@@ -319,7 +319,8 @@ def _differentiate(
     shared |= {"pixels": dy.shape[2] * dy.shape[3], "widths": order.widths, "splits": order.splits}
     outputs = {"dx": written, "addend_gradient": addend_gradient, "addend_affine": addend_affine}
     if not (any(defers) or spans.any_training or any(needed)):
-        backward_kernel(dy.dtype, **shared, **outputs)
+        if len(order.views) < len(order.widths):
+            backward_kernel(dy.dtype, **shared, **outputs)
         return [*dxs, *parameter_gradients(None, spans, needed)]
     sums = new_sums(dy, channels, span=channels) if order.groups else new_sums(dy, channels)
     writes = not bare if defers else not spans.any_training

@@ -137,7 +137,7 @@ class Session:
             self.stream = stream or _free_stream(device)
             _sessions.add(self)
         self._pools: dict[Hashable, Any] = {}
-        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._graphs: dict[Hashable, list[torch.cuda.CUDAGraph]] = {}
         #: The size of the pools.
         self.bytes = 0
 
@@ -145,25 +145,23 @@ class Session:
     def capturing(self, group: Hashable) -> Iterator[torch.cuda.CUDAGraph]:
         """Like `capturing`, for work that has run before, in the middle of somebody's program.
 
-        The graphs of one `group` share a memory pool.
+        The graphs of one `group` share a memory pool, and go if the capture of one fails.
         """
         pool = self._pools.setdefault(group, torch.cuda.graph_pool_handle())
         graph, device = torch.cuda.CUDAGraph(), self.stream.device
-        cache, tuning = torch.is_autocast_cache_enabled(), torch.backends.cudnn.benchmark
-        # A cached cast would outlive the graph's memory. cuDNN still finds what it has tuned.
-        torch.set_autocast_cache_enabled(False)
+        tuning = torch.backends.cudnn.benchmark  # cuDNN still finds what it has tuned.
         torch_private.set_autotuning(False)
         try:
             with torch.cuda.device(device), capturing(graph, pool, self.stream):
                 before = torch.cuda.memory_reserved(device)
                 yield graph
                 self.bytes += torch.cuda.memory_reserved(device) - before
-            self._graphs.append(graph)
+            self._graphs.setdefault(group, []).append(graph)
         except RuntimeError:
+            self._graphs.pop(group, None), self._pools.pop(group)
             self._recover(pool)
             raise
         finally:
-            torch.set_autocast_cache_enabled(cache)
             torch_private.set_autotuning(tuning)
 
     def release(self) -> None:
@@ -171,7 +169,7 @@ class Session:
         if self._graphs:
             self.stream.wait_stream(torch.cuda.current_stream())
             self.stream.synchronize()
-        self._graphs, self._pools, self.bytes = [], {}, 0
+        self._graphs, self._pools, self.bytes = {}, {}, 0
 
     def _recover(self, pool: Any) -> None:
         """A capture that CUDA has invalidated leaves torch's allocator and generator inside it."""

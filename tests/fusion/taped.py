@@ -46,11 +46,8 @@ class Session:
 
     @contextmanager
     def capturing(self, group):
-        cached = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
         with torch.random.fork_rng([]), Tape() as tape:
             yield tape
-        torch.set_autocast_cache_enabled(cached)
         self.bytes += tape.bytes
 
 

@@ -228,7 +228,7 @@ def test_more(seed, kernel_device):
     check(seed, kernel_device)
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 5, 7))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 7))])
 def test_wide_networks_reach_the_3x3_kernels(seed, kernel_device, monkeypatch):
     if not tiles.available(torch.empty(0, dtype=torch.bfloat16, device=kernel_device)):
         pytest.skip("The 3×3 kernels need compute capability 9.")

@@ -218,7 +218,7 @@ def assert_as_accurate(
 
     misses = _misses(least(), bounds(statistics.median))
     allowed = {key: _SCATTER * bound for key, bound in bounds(max).items()}
-    rounding = max(bound for key, bound in bounds(max).items() if key.startswith("output"))
+    rounding = max(bound for key, bound in allowed.items() if key.startswith("output"))
     for images, expected, errors in draws:
         if not misses and _misses(errors, allowed):
             flips = _flips(exact, images, expected, rounding)

@@ -11,15 +11,6 @@ from zoo.fusion.operations import Op
 from zoo.ops.conv.prepacking import Stack, packed_at_once
 
 
-def call(node: fx.Node, values: Values) -> Any:
-    """Make a node's call as it was written."""
-    found: Any = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-    args, kwargs = found
-    if isinstance(node.target, str):
-        return getattr(args[0], node.target)(*args[1:], **kwargs)
-    return node.target(*args, **kwargs)
-
-
 @dataclass(frozen=True, eq=False)
 class Step:
     """Stands for the ops of its `chains`, which end inside it, and for its `own`."""

@@ -6,6 +6,7 @@ given the width, layout and dtype that it has in the plain model.
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -17,7 +18,7 @@ from zoo.fusion.fusions.residual import Residual
 from zoo.fusion.graph import example, is_differentiable
 from zoo.fusion.matching import Matching
 from zoo.fusion.operations import GROUPED, Kind, Op, layout_of, read_operations
-from zoo.fusion.plan import Plan, Step, call
+from zoo.fusion.plan import Plan, Step
 from zoo.ops.image.layout import is_planar, trim_channels, wants_gradient
 from zoo.ops.image.norm_act import forget_input
 from zoo.ops.image.transpose import in_layout
@@ -33,7 +34,11 @@ class AsWritten(Step):
     def run(self, values: Values) -> None:
         (op,) = self.own
         for node in op.nodes:
-            values[node] = call(node, values)
+            found: Any = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            (args, kwargs), target = found, node.target
+            if isinstance(target, str):
+                target, args = getattr(args[0], target), args[1:]
+            values[node] = target(*args, **kwargs)  # type: ignore[operator]
         if self.forgets_input:
             forget_input(values[op.node])
 

@@ -104,22 +104,23 @@ def test_the_gradient_of_the_input_alone_leaves_nothing_unjoined(stream, sent_as
 
 def test_a_failed_capture_gives_its_own_error_and_spoils_no_other(stream, sent_aside):
     model, x = build()
-    parameters = list(model.parameters())
+    parameters, kept = list(model.parameters()), {"y": None}
+    model.layer3.register_forward_hook(lambda _, __, y: kept.update(y=y))
     torch.autograd.grad(loss_of(model, x), parameters)
 
     def fail(*_):
         raise torch.OutOfMemoryError("no room")
 
-    def fail_in_backward(module, inputs, output):
-        output.register_hook(fail)
-
     with (
-        model.layer3.register_forward_hook(fail_in_backward),
         pytest.raises(torch.OutOfMemoryError, match="no room"),
         torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream),
         side_stream.joined(),
     ):
-        torch.autograd.grad(loss_of(model, x), parameters)
+        loss = loss_of(model, x)
+        kept["y"].register_hook(fail)
+        torch.autograd.grad(loss, parameters)
+    del loss
+    kept["y"] = None
     assert sent_aside
     assert_replays(lambda: torch.autograd.grad(loss_of(model, x), parameters), stream, x)
 

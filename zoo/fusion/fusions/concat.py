@@ -28,7 +28,7 @@ class Concat(Step):
     split: tuple[int, ...] | None = None
     #: Where each part of the result goes.
     results: tuple[Hashable, ...] = ()
-    #: The places of the terms that merged convolutions give, which can be read as slices.
+    #: The places of the terms that are there already, and whose gradients can be slices.
     views: tuple[int, ...] = ()
 
     def run(self, values: Values) -> None:
@@ -41,6 +41,10 @@ class Concat(Step):
     @property
     def writes(self) -> list[Hashable]:
         return list(self.results)
+
+    @property
+    def passes_gradient_to(self) -> list[Op]:
+        return [self.chains[place].source for place in self.views]
 
 
 def started(chains: Sequence[Chain], values: Values) -> list[Pending]:
@@ -81,10 +85,11 @@ def match(op: Op, matching: Matching) -> None:
         if isinstance(step, Merged)
         for number, chain in enumerate(step.chains)
     }
-    views = tuple(i for i, x in enumerate(op.inputs) if x in merged and x.sole_reader())
-    if views and own == (op,) and not any(width % CHANNEL_MULTIPLE for width in widths):
-        place, step, number = merged[op.inputs[views[0]]]
-        placement = step.placement or Placement(number, sum(widths[: views[0]]), op.width)
-        matching.leave(place, replace(step, placement=placement))
     chains = tuple(map(matching.operand, op.inputs))
+    aligned = own == (op,) and len(widths) > 1 and not any(n % CHANNEL_MULTIPLE for n in widths)
+    views = tuple(i for i, chain in enumerate(chains) if aligned and not chain.ops)
+    for first in [i for i in views if op.inputs[i] in merged and op.inputs[i].sole_reader()][:1]:
+        place, step, number = merged[op.inputs[first]]
+        placement = step.placement or Placement(number, sum(widths[:first]), op.width)
+        matching.leave(place, replace(step, placement=placement))
     matching.leave(op, Concat(chains, own, activation, groups, sizes, tuple(results), views))

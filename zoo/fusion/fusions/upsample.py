@@ -1,24 +1,21 @@
-"""Upsampling in the dtype of its input, where autocast would widen it for a reader that narrows."""
+"""Nearest upsampling for a convolution. Autocast would widen it, only to narrow it again."""
 
 from dataclasses import dataclass
 
-import torch
-
 from zoo.fusion.chain import Values
-from zoo.fusion.graph import name_of
+from zoo.fusion.graph import name_of, shape_of
 from zoo.fusion.matching import Matching
 from zoo.fusion.operations import Kind, Op
-from zoo.fusion.plan import Step, call
+from zoo.fusion.plan import Step
+from zoo.ops.image.avg_pool import repeat_pixels
 
 
 @dataclass(frozen=True, eq=False)
-class Upsample(Step):
+class Double(Step):
     name = "upsampling"
 
     def run(self, values: Values) -> None:
-        (op,) = self.own
-        with torch.autocast(values[op.inputs[0].node].device.type, enabled=False):
-            values[op.node] = call(op.node, values)
+        values[self.own[0].node] = repeat_pixels(values[self.own[0].inputs[0].node], (2, 2))
 
 
 def _only_convolved(op: Op) -> bool:
@@ -28,9 +25,12 @@ def _only_convolved(op: Op) -> bool:
 
 
 def match(op: Op, matching: Matching) -> None:
-    if name_of(op.node) != "interpolate" or not op.node.args or not op.width:
+    node = op.node
+    if name_of(node) != "interpolate" or not (node.args and op.width and _only_convolved(op)):
         return
-    mode = op.node.args[3] if len(op.node.args) > 3 else op.node.kwargs.get("mode", "nearest")
-    # Torch's backward pass of the other modes adds atomically, which 16 bits would spoil.
-    if mode == "nearest" and _only_convolved(op):
-        matching.leave(op, Upsample(own=(op,)))
+    named = dict(zip(("input", "size", "scale_factor", "mode"), node.args, strict=False))
+    named |= node.kwargs
+    doubles = shape_of(node)[2:] == tuple(2 * side for side in shape_of(node.args[0])[2:])
+    exact = named.get("scale_factor") in (None, 2, (2, 2), [2, 2])
+    if doubles and exact and named.get("mode", "nearest") == "nearest":
+        matching.leave(op, Double(own=(op,)))

@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +11,17 @@ from torch import Tensor
 
 from zoo.fusion.replay.region import Call, Gradients, Region, differentiate
 from zoo.ops.runtime import capture, torch_private
+
+
+@contextmanager
+def _without_cached_casts() -> Iterator[None]:
+    """A cast that autocast keeps would outlive the graph's memory."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
 
 
 class Graphs:
@@ -32,7 +44,7 @@ class Graphs:
         ]
         trains = torch.is_grad_enabled()
         # What torch makes during a capture, such as its generator's state, must outlast this mode.
-        with torch.inference_mode(False), torch.set_grad_enabled(trains):
+        with torch.inference_mode(False), torch.set_grad_enabled(trains), _without_cached_casts():
             self._capture(list(inputs), backward and bool(region.trained))
 
     def _capture(self, inputs: list[Any], backward: bool) -> None:
