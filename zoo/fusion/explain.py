@@ -16,21 +16,24 @@ from zoo.fusion.graph import example, layers_around, name_of
 from zoo.fusion.operations import Kind
 from zoo.fusion.program import Program, compile_graph
 from zoo.fusion.tracing import Inspector, Untraceable
-from zoo.ops.conv.choose import Engine, Epilogue, choose
+from zoo.ops.conv.choose import Epilogue, choose
 from zoo.ops.conv.packing import Filters
 from zoo.ops.image.pending import Pending
 from zoo.ops.runtime.torch_private import call_as_written, size_hint
 
-_CONVOLUTIONS = {"conv1d", "conv2d", "conv3d", "conv_transpose2d"}
-_NORMS = {"batch_norm", "group_norm", "layer_norm", "instance_norm"}
+_NAMES = {
+    "conv": "convolution",
+    "_norm": "norm",
+    "max_pool": "max pool",
+    "avg_pool": "average pool",
+}
 _TOO_SMALL = "so few calls lead to its outputs that only a large batch pays for the kernels"
 _KINDS = {
     Kind.ACTIVATION: "activation",
     Kind.ADD: "sum",
     Kind.CAT: "concatenation",
     Kind.SHUFFLE: "shuffle",
-    Kind.MAX_POOL: "max pool",
-    Kind.AVG_POOL: "average pool",
+    Kind.NORM: "norm",
     Kind.ADAPTIVE_POOL: "average pool",
 }
 
@@ -156,13 +159,8 @@ def _program(module: nn.Module, first: Any, args: Any, kwargs: Any) -> Program |
 
 
 def _kind_of(node: fx.Node, kind: Kind) -> str | None:
-    if name_of(node) in _CONVOLUTIONS:
-        return "convolution"
-    if kind is Kind.NORM or name_of(node) in _NORMS:
-        return "norm"
-    return _KINDS.get(kind) or {"max_pool2d": "max pool", "avg_pool2d": "average pool"}.get(
-        name_of(node)
-    )
+    named = (title for part, title in _NAMES.items() if part in name_of(node))
+    return _KINDS.get(kind) or next(named, None)
 
 
 def _engine(chain: Chain) -> str:
@@ -173,13 +171,10 @@ def _engine(chain: Chain) -> str:
         return "depthwise kernel"
     if not x.is_cuda:
         return "a matrix kernel, chosen on the GPU"
-    dtype = example(chain.conv.node).dtype
-    shape = [size_hint(size) for size in x.shape]
-    like = torch.empty((), dtype=dtype, device=x.device).expand(shape)
-    filters = Filters((like.new_empty(()).expand(conv.shape),), *conv[3:])
+    one = torch.empty((), dtype=example(chain.conv.node).dtype, device=x.device)
+    source = Pending(one.expand([*map(size_hint, x.shape)]), chain.source.width)
     mode = Epilogue.MOMENTS if chain.trains else Epilogue.RELU if chain.rectifies else Epilogue.NONE
-    engine: Engine = choose(Pending(like, shape[1]), filters, mode).result
-    return engine.value
+    return choose(source, Filters((one.expand(conv.shape),), *conv[3:]), mode).result.value
 
 
 def _layer_of(node: fx.Node, path: str) -> str:

@@ -175,6 +175,5 @@ def _share_gradient(op: Op, steps: list[Step], fused: set[Op]) -> None:
 
 def _only_multiplies(step: Step, op: Op) -> bool:
     """Whether all that `step` reads besides parameters is `op`, with one 1×1 product."""
-    if not isinstance(step, alone.Alone | Merged):
-        return False
-    return step.chains[0].source is op and step.chains[0].pointwise
+    single = isinstance(step, alone.Alone | Merged)
+    return single and step.chains[0].source is op and step.chains[0].pointwise

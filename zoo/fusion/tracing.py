@@ -5,6 +5,7 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Hashable
+from functools import partial
 from itertools import count
 from types import FunctionType
 from typing import Any
@@ -108,7 +109,7 @@ class Tracer:
             if torch_private.trace_draws_in_python():
                 raise Untraceable("it draws Python's random numbers")
             classes.update(torch_private.traced_classes())
-            return _unless_tracing(compile(graph))
+            return partial(_unless_tracing, compile(graph))
 
         leaves = torch_private.tree_leaves(call[2:])
         batches = [x for x in leaves if type(x) is Tensor and x.dim() > 0]
@@ -135,15 +136,10 @@ class Inspector:
     """
 
     def __init__(self, function: Callable[..., Any], read: Callable[[fx.GraphModule], Any]) -> None:
-        def backend(graph: fx.GraphModule) -> Callable[..., Any]:
-            made = read(graph)
+        def stop(made: Any, *inputs: Any) -> None:
+            raise _Inspected(made, inputs)
 
-            def stop(*inputs: Any) -> None:
-                raise _Inspected(made, inputs)
-
-            return stop
-
-        self._tracer = Tracer(function, backend)
+        self._tracer = Tracer(function, lambda graph: partial(stop, read(graph)))
 
     def __call__(self, subject: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         try:
@@ -153,13 +149,10 @@ class Inspector:
         raise Untraceable("it computes nothing")
 
 
-def _unless_tracing(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*args: Any) -> Any:
-        if getattr(_thread, "tracing", False):
-            raise _Traced
-        return compiled(*args)
-
-    return run
+def _unless_tracing(compiled: Callable[..., Any], *args: Any) -> Any:
+    if getattr(_thread, "tracing", False):
+        raise _Traced
+    return compiled(*args)
 
 
 _UNWATCHED = {*nn.Module.__mro__, *nn.Parameter.__mro__, dict, list, tuple}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from zoo.fusion.chain import Values
 from zoo.fusion.graph import name_of, shape_of
 from zoo.fusion.matching import Matching
-from zoo.fusion.operations import Kind, Op
+from zoo.fusion.operations import Kind, Op, arguments
 from zoo.fusion.plan import Step
 from zoo.ops.image.avg_pool import repeat_pixels
 
@@ -25,12 +25,11 @@ def _only_convolved(op: Op) -> bool:
 
 
 def match(op: Op, matching: Matching) -> None:
-    node = op.node
-    if name_of(node) != "interpolate" or not (node.args and op.width and _only_convolved(op)):
+    if name_of(op.node) != "interpolate" or not (
+        op.any_layout and op.width and _only_convolved(op)
+    ):
         return
-    named = dict(zip(("input", "size", "scale_factor", "mode"), node.args, strict=False))
-    named |= node.kwargs
-    doubles = shape_of(node)[2:] == tuple(2 * side for side in shape_of(node.args[0])[2:])
-    exact = named.get("scale_factor") in (None, 2, (2, 2), [2, 2])
-    if doubles and exact and named.get("mode", "nearest") == "nearest":
+    given = arguments(op.node, "interpolate")
+    doubles = shape_of(op.node)[2:] == tuple(2 * side for side in shape_of(given.input)[2:])
+    if doubles and given.scale_factor in (None, 2, (2, 2)) and given.mode in (None, "nearest"):
         matching.leave(op, Double(own=(op,)))

@@ -2,8 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,17 +10,6 @@ from torch import Tensor
 
 from zoo.fusion.replay.region import Call, Gradients, Region, differentiate
 from zoo.ops.runtime import capture, torch_private
-
-
-@contextmanager
-def _without_cached_casts() -> Iterator[None]:
-    """A cast that autocast keeps would outlive the graph's memory."""
-    before = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(before)
 
 
 class Graphs:
@@ -42,9 +30,11 @@ class Graphs:
         self._copied = [
             i for i, x in enumerate(inputs) if torch.is_tensor(x) and not region.held[i]
         ]
-        trains = torch.is_grad_enabled()
+        trains, kind = torch.is_grad_enabled(), region.device.type
+        # A cast that autocast keeps would outlive the graph's memory.
+        uncached = torch.autocast(kind, None, torch.is_autocast_enabled(kind), cache_enabled=False)
         # What torch makes during a capture, such as its generator's state, must outlast this mode.
-        with torch.inference_mode(False), torch.set_grad_enabled(trains), _without_cached_casts():
+        with torch.inference_mode(False), torch.set_grad_enabled(trains), uncached:
             self._capture(list(inputs), backward and bool(region.trained))
 
     def _capture(self, inputs: list[Any], backward: bool) -> None:

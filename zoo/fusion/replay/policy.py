@@ -9,7 +9,7 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -25,8 +25,8 @@ from zoo.ops.runtime import backend, capture, torch_private
 
 #: The share of a GPU's memory that all models' graphs may hold together.
 MEMORY_SHARE = 1 / 3
-# What a training step needs without graphs must still fit beside them, in this share.
-_USABLE_SHARE = 0.9
+# What a training step needs without graphs must still fit beside them, with this share to spare.
+_SPARE_SHARE = 0.1
 # A backward pass takes about this much more than the forward pass leaves allocated.
 _BACKWARD_GROWTH = 1.25
 #: Of one program. Each has its own activations, and so has each call that awaits its backward pass.
@@ -100,8 +100,9 @@ class _Shape:
     #: Tells apart the copies of a model, which share their programs.
     owner: int | None
     calls: int = 0
-    #: How many of them launched the kernels in order to warm up.
+    #: How many of them launched the kernels in order to warm up, and whether this one is probed.
     warm: int = 0
+    probes: bool = False
     #: The call at which to capture. It comes later after each capture that did not pay.
     due: int = 0
     replays: int = 0
@@ -120,9 +121,6 @@ class _Shape:
         self.recordings, self.replays = [], 0
         _captured.discard(self)
 
-    def saw_backward(self, region: Region) -> None:
-        self.differentiated.add(region)
-
     def lacks_backward(self, region: Region) -> None:
         self.differentiated.add(region)
         self.recordings = []
@@ -139,7 +137,7 @@ def _held(device: torch.device) -> int:
 
 def _budget(device: torch.device) -> float:
     total = capture.total_memory(device)
-    return min(MEMORY_SHARE * total, _USABLE_SHARE * total - _needed.get(device, 0))
+    return min(MEMORY_SHARE * total, (1 - _SPARE_SHARE) * total - _needed.get(device, 0))
 
 
 def _release_all() -> None:
@@ -150,10 +148,8 @@ def _release_all() -> None:
 def release_moved(_: Any = None) -> None:
     """Free the graphs whose parameters have gone, or now lie elsewhere."""
     for shape in list(_captured):
-        if shape.first is not None:
-            first = shape.first()
-            if first is None or first.data_ptr() != shape.addresses[0]:
-                shape.release()
+        if shape.first and ((x := shape.first()) is None or x.data_ptr() != shape.addresses[0]):
+            shape.release()
 
 
 def _must_launch() -> bool:
@@ -189,9 +185,9 @@ class Replayer:
             shape = self._shape_of(args)
             recording = self._recording(shape, args) if replays else None
             warms = recording is None and self._warms_up(shape, replays)
-        probes = warms and replays and shape.warm == _WARM_UP
+        shape.probes = warms and replays and shape.warm == _WARM_UP
         try:
-            results = between(partial(self._call, shape, recording, warms, probes), *args)
+            results = between(partial(self._call, shape, recording, warms), *args)
         except torch.OutOfMemoryError:
             # Whoever catches this to try a smaller batch needs the memory more.
             _release_all()
@@ -210,13 +206,7 @@ class Replayer:
         return region.plan(*inputs) if launches else region.plain.forward(*inputs)
 
     def _call(
-        self,
-        shape: _Shape,
-        recording: _Recording | None,
-        warms: bool,
-        probes: bool,
-        number: int,
-        *inputs: Any,
+        self, shape: _Shape, recording: _Recording | None, warms: bool, number: int, *inputs: Any
     ) -> Sequence[Tensor]:
         region = self._regions[number]
         graphs = recording and recording.graphs.get(region)
@@ -229,11 +219,9 @@ class Replayer:
                 return region.plain.forward(*inputs)
         if graphs:
             return graphs(inputs, partial(shape.lacks_backward, region))
-        if not probes:
-            return region.launch(inputs, partial(shape.saw_backward, region))
-        with Probe(self._device) as probe:
-            outputs = region.launch(inputs, partial(shape.saw_backward, region))
-        if probe.waits_in:
+        with Probe(self._device) if shape.probes else nullcontext() as probe:
+            outputs = region.launch(inputs, partial(shape.differentiated.add, region))
+        if probe and probe.waits_in:
             region.refusal = f"it waits for the GPU, in {probe.waits_in}"
         return outputs
 
@@ -246,14 +234,12 @@ class Replayer:
         shape = self._shapes.get(key)
         if shape is None:
             if len(self._shapes) >= _SHAPES_REMEMBERED:
-                del self._shapes[min(self._shapes, key=self._worth)]
+                worth = {k: (bool(s.recordings), s.last_call) for k, s in self._shapes.items()}
+                del self._shapes[min(worth, key=worth.__getitem__)]
             shape = self._shapes[key] = _Shape(self._device, owner)
         shape.calls += 1
         shape.last_call = next(_clock)
         return shape
-
-    def _worth(self, key: Hashable) -> tuple[bool, int]:
-        return bool(self._shapes[key].recordings), self._shapes[key].last_call
 
     def _warms_up(self, shape: _Shape, replays: bool) -> bool:
         """Where shapes keep changing, only one that has come back and has room is worth it."""
@@ -264,10 +250,8 @@ class Replayer:
         if strangers > MOST_SHAPES and not (replays and shape.calls > 1 and self._has_room(shape)):
             return False
         # Nobody knows yet how much this step needs, and it may be all that there is.
-        unknown = self._trains and replays and len(self._shapes) == shape.calls == 1
-        if unknown and _held(shape.device) > (1 - _USABLE_SHARE) * capture.total_memory(
-            shape.device
-        ):
+        device, unknown = self._device, self._trains and len(self._shapes) == shape.calls == 1
+        if unknown and replays and _held(device) > _SPARE_SHARE * capture.total_memory(device):
             _release_all()
         shape.warm += 1
         return True
