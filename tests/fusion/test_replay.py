@@ -22,10 +22,10 @@ from tests.fusion.plain import (
 )
 from zoo.fusion import no_replay
 from zoo.fusion.replay import policy as replay
-from zoo.fusion.replay.probe import Probe
 from zoo.ops import kernels
 from zoo.ops.runtime import capture
 from zoo.ops.runtime.binding import Kernel
+from zoo.ops.runtime.probe import Probe
 
 
 def same(actual, expected):

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from zoo.fusion.replay.probe import Probe
 from zoo.fusion.tracing import Inspector, Untraceable
 from zoo.ops import kernels
 from zoo.ops.runtime import torch_private
+from zoo.ops.runtime.probe import Probe
 
 # Fewer steps than this between two captures did not pay for the first.
 _WORTHWHILE = 100

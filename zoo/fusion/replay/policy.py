@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from zoo.fusion.replay.graphs import Graphs
-from zoo.fusion.replay.probe import Probe
 from zoo.fusion.replay.region import Region
 from zoo.ops.runtime import backend, capture, torch_private
+from zoo.ops.runtime.probe import Probe
 
 #: The share of a GPU's memory that all models' graphs may hold together.
 MEMORY_SHARE = 1 / 3
