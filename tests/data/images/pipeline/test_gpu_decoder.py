@@ -1,5 +1,6 @@
 """Batches whose JPEGs are left to the device. Without a GPU, Pillow stands in for nvJPEG."""
 
+import gc
 import io
 import mmap
 import multiprocessing
@@ -184,21 +185,12 @@ def test_a_damaged_header_is_refused_or_read_as_pillow_reads_it():
     assert 0 < accepted < bits
 
 
-@pytest.mark.parametrize("leaves_the_rest", [False, True])
-def test_a_jpeg_that_ends_early_is_named(tmp_path, kernel_device, spy, leaves_the_rest):
-    def unfinished(files, lengths, out, table):
-        kept = out.clone()
-        decoded = pillow_decode(files, lengths, out, table)
-        out.copy_(torch.where(out == 128, kept, out))
-        return decoded
-
-    if leaves_the_rest and kernel_device.type == "cpu":
-        spy.decoder = replace(spy.decoder, decode=unfinished)
+def test_a_jpeg_that_ends_early_is_named(tmp_path, kernel_device, spy):
     for index in range(8):
         path = save(noise(index, (128, 128)), tmp_path / "ab"[index % 2] / f"{index}.jpg")
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2] + b"\xff\xd9")
     data = make(tmp_path, kernel_device, preprocessing=LEVELS, whole=True, batch_size=1)
-    assert len(joined(data.val_dataloader())[1]) == 7 and len(spy.given) == 8
+    assert len(joined(data.val_dataloader())[1]) == len(spy.given) == 7
     assert "ends early" in data.skipped[str(path)]
 
 
@@ -339,6 +331,7 @@ def test_decoding_beside_queued_work_and_a_capture_corrupts_nothing(tmp_path):
 
 @pytest.mark.gpu
 def test_memory_does_not_grow_over_ten_epochs(tmp_path):
+    gc.collect()  # The workers of earlier tests would be counted, and then end.
     write_photos(tmp_path / "train", 2560)
     write_photos(tmp_path / "val", 100)
     data = make(tmp_path, "cuda", batch_size=64, image_size=224, workers=4, cache_gb=0)

@@ -12,7 +12,7 @@ from functools import lru_cache
 from io import BytesIO
 from typing import NamedTuple
 
-from zoo.pictures import UnreadablePicture, open_stream, orientation
+from zoo.pictures import UnreadablePicture, decode, open_stream, orientation
 from zoo.weights.preprocess import MAX_ASPECT
 
 _MIN_SIDE, _MAX_SIDE = 64, 8192
@@ -128,3 +128,17 @@ def _is_upright(data: bytes) -> bool:
             return orientation(header) == 1
     except UnreadablePicture:
         return False
+
+
+def is_whole(jpeg: Jpeg) -> bool:
+    """Whether the data fills the picture. Where it runs out, JPEG hardware shows an earlier one.
+
+    Pillow can tell at an eighth of the size, in under half of the time of decoding it.
+    """
+    try:
+        with open_stream(lambda: BytesIO(jpeg.data), str) as (header, _):
+            header.draft("L", (jpeg.width // 8, jpeg.height // 8))
+            decode(header)
+    except UnreadablePicture:
+        return False
+    return True

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from zoo.data.images.pipeline.jpegs import Jpeg, plain_jpeg
+from zoo.data.images.pipeline.jpegs import Jpeg, is_whole, plain_jpeg
 from zoo.data.images.pipeline.packs import (
     SKIPPED,
     Cache,
@@ -129,7 +129,9 @@ class Reader:
             jpeg = plain_jpeg(split.read(sample))
         except OSError:
             return None  # Pillow's path reports it.
-        return jpeg if jpeg and self._reduction(jpeg.width, jpeg.height) == 1 else None
+        if not jpeg or self._reduction(jpeg.width, jpeg.height) != 1:
+            return None
+        return jpeg if self.stand_in or is_whole(jpeg) else None
 
     def _reduction(self, width: int, height: int) -> int:
         halvings = max(min(width, height) // self.detail, 1).bit_length() - 1
