@@ -35,7 +35,8 @@ def image_run(root):
             pixels[..., index % 2] += 127
             Image.fromarray(pixels).save(folder / f"{index}.png")
     data = [f"data.root={root}", "data.image_size=32", "data.batch_size=4", "data.workers=0"]
-    data.append("sizing.small_side=0")  # The small stem takes 16 times the arithmetic.
+    # On a CPU the small stem and Muon would each take longer than the rest of the run.
+    data += ["sizing.small_side=0", "tuning.optimizer=adamw"]
     return ["model=shufflenet_v2", "model.width=0.5", *data, *_COMMON]
 
 

@@ -140,7 +140,8 @@ def test_running_out_of_memory_names_the_keys(run, capsys):
     ],
 )
 def test_a_mistake_is_named_before_any_work(images, capsys, mistake, message):
-    assert train(*images, mistake) == 1
+    args = [arg for arg in images if not arg.startswith("tuning.")]  # A resume has no recipe.
+    assert train(*args, mistake) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert not Path("runs").exists()
 
