@@ -87,6 +87,7 @@ tuning:
   lr: 1.0e-3
   muon_lr: 3.0e-3
   finetune_lr: 1.0e-3
+  finetune_backbone: 0.1  # its share of that rate
   photo_size: null
   small_size: 32
   sample_epochs: 4

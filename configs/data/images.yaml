@@ -30,7 +30,7 @@ batch_size: null    # for each device; by default the recipe's for this many pic
 augment: null       # none, basic (crop and flip) or strong (also TrivialAugment and erasing); by default the recipe's, else basic
 crop: null          # resized (the default for photos), shift (for small pictures) or none (for squash and pad)
 min_scale: 0.35     # the least share of a picture's area that a resized crop keeps
-flip: null          # left to right; by default, unless the classes tell left from right
+flip: null          # left to right; by default, unless the labels may tell left from right
 vertical_flip: false
 transform: null     # {_target_: ...}: your own augmentation of a Pillow picture, in place of ours
 balanced: false     # draw every class equally often

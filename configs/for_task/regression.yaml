@@ -1,8 +1,9 @@
 # @package _global_
-# A crop, a flip, a turn or a change of colour could each change the number.
+# A crop, a turn or a change of colour could each change the number.
 data:
   fit: squash
   augment: basic
-  flip: false
 loss:
   label_smoothing: 0.0
+tuning:
+  finetune_backbone: 0.5  # features that were learned for classes have further to go

@@ -4,7 +4,7 @@ data:
   batch_size: 32
 optim:
   lr: ${tuning.finetune_lr}
-  backbone_lr_scale: 0.1
+  backbone_lr_scale: ${tuning.finetune_backbone}
   weight_decay: 0.01
 trainer:
   max_epochs: null

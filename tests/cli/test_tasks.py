@@ -15,7 +15,7 @@ from PIL import Image
 from sklearn import metrics as sk
 
 import zoo
-from tests.data.photos import save
+from tests.data.photos import epoch, save
 from tests.training.harness import (
     after_batch,
     assert_same_run,
@@ -27,6 +27,8 @@ from tests.training.harness import (
     train,
 )
 from zoo.cli import main
+from zoo.data.images import ImageData
+from zoo.data.numbers import number_targets
 from zoo.weights.checkpoint import read_checkpoint
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -199,6 +201,19 @@ def test_the_graphed_step_equals_the_plain_one_and_resumes(data, task):
         assert train(*args, "cuda_graph=false", "out=plain") == 143
     assert train("resume=plain") == 0 and graphs[0] >= 1
     assert_same_run(Path("graphed"), Path("plain"))
+
+
+def test_a_position_is_learned_without_flips():
+    random, root = np.random.default_rng(0), Path("dots")
+    for index in range(12):
+        pixels = random.integers(0, 50, (16, 16, 3), np.uint8)
+        pixels[:, index] = 255
+        save(Image.fromarray(pixels), root / f"{index}.png")
+    (root / "t.csv").write_text("file,x\n" + "".join(f"{i}.png,{i}\n" for i in range(12)))
+    data = ImageData(root=root, image_size=16, fit="squash", workers=0, targets=number_targets)
+    images, targets = epoch(data)
+    assert images.mean((1, 2)).argmax(1).tolist() == targets[:, 0].tolist()
+    assert "no flips" in data.describe()
 
 
 def test_wide_pictures_are_seen_whole():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from zoo.data.cells import Cells
-from zoo.data.numbers import number_targets
+from zoo.data.numbers import are_sided, number_targets
 from zoo.data.tags import tag_targets
 from zoo.errors import UserError
 
@@ -68,3 +68,11 @@ def test_numbers(texts):
 def test_what_is_ambiguous_or_wrong_is_named(read, columns, message):
     with pytest.raises(UserError, match=message):
         read(cells(**columns))
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "sided"),
+    [("wear", [0, 0.5], False), ("target", [-1, 0.5], True), ("noseTipX", [3, NAN], True)],
+)
+def test_numbers_that_a_flip_may_change(name, values, sided):
+    assert are_sided([name], np.array(values)[:, None]) == sided

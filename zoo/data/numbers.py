@@ -8,11 +8,16 @@ import numpy as np
 
 from zoo.data.cells import Cells, Labels
 from zoo.data.labels import read_labels
+from zoo.data.split_names import words_of
 from zoo.data.tags import for_outputs
 from zoo.errors import UserError
 
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_SIDED = re.compile(
+    r"c?x|[xy]m(in|ax)|(left|right|angle|steer|rotat|orient|direction|heading|bearing|azimuth)\w*"
+    r"|yaw|roll|tilt|theta|deg|degrees?|pos|position|offset|b?box|hour|minute"
+)
 
 
 def number_targets(cells: Cells, known: Sequence[str] = ()) -> Labels:
@@ -29,6 +34,14 @@ def number_targets(cells: Cells, known: Sequence[str] = ()) -> Labels:
     # A lone target needs no name to be matched by.
     names = list(known) if len(known) == len(cells.columns) == 1 else cells.columns
     return for_outputs(cells, names, np.array(numbers, np.float64)[cells.codes], known, math.nan)
+
+
+def are_sided(names: Sequence[str], values: np.ndarray) -> bool:
+    """Whether a flip from left to right may change one of these targets, as it does an angle."""
+    if (np.isin(values, (0, 1)) | np.isnan(values)).all():
+        return False
+    signed = (values < 0).any(0) & (values > 0).any(0)
+    return bool(signed.any()) or any(_SIDED.fullmatch(w) for n in names for w in words_of(n))
 
 
 def _number(cells: Cells, text: str) -> float:

@@ -72,6 +72,7 @@ class Tuning:
     lr: Amount
     muon_lr: Amount
     finetune_lr: Amount
+    finetune_backbone: Amount
     photo_size: Count | None
     small_size: Count
     sample_epochs: Count

@@ -28,6 +28,7 @@ from zoo.data.images.pipeline.user_transform import UserTransform
 from zoo.data.images.pools import PicturePools
 from zoo.data.images.sources.part import Request
 from zoo.data.images.sources.splits import Split
+from zoo.data.numbers import are_sided
 from zoo.errors import UserError, unknown_name
 from zoo.pictures import warn_afresh
 from zoo.weights.preprocessing import Preprocessing
@@ -147,7 +148,7 @@ class ImageData(LightningDataModule):
             *(f"{name}: {self.division[name].account}" for name in splits),
             *(["test: kept apart, for split=test in `zoo eval`"] if spare else []),
             describe_classes(splits),
-            *["no flips: the classes tell left from right (data.flip)"]
+            *["no flips: the labels may tell left from right (data.flip)"]
             * (not split and self.options.flip is None and not self._flips()),
         ]
         return "\n  ".join(lines)
@@ -205,8 +206,12 @@ class ImageData(LightningDataModule):
         return base.with_keys({**keys, "size": size})
 
     def _flips(self) -> bool:
-        """Not by default where a flip would turn one class into another."""
-        return not are_mirrored(self.classes) if self.options.flip is None else self.options.flip
+        """Not by default where a flip would turn one class into another, or change a number."""
+        if self.options.flip is not None:
+            return self.options.flip
+        labels = self.own_split("train").labels
+        sided = labels.ndim > 1 and are_sided(self.classes, labels)
+        return not (sided or are_mirrored(self.classes))
 
     def _place(self) -> tuple[torch.device, int, int, int]:
         """The device, the rank, the number of ranks, and how many of them share this machine."""
