@@ -210,7 +210,8 @@ def test_a_position_is_learned_without_flips():
         pixels[:, index] = 255
         save(Image.fromarray(pixels), root / f"{index}.png")
     (root / "t.csv").write_text("file,x\n" + "".join(f"{i}.png,{i}\n" for i in range(12)))
-    data = ImageData(root=root, image_size=16, fit="squash", workers=0, targets=number_targets)
+    keys = {"label_column": "x", "image_size": 16, "fit": "squash", "workers": 0}
+    data = ImageData(root=root, targets=number_targets, **keys)
     images, targets = epoch(data)
     assert images.mean((1, 2)).argmax(1).tolist() == targets[:, 0].tolist()
     assert "no flips" in data.describe()
