@@ -22,7 +22,7 @@ from zoo.training.optimizer import build_optimizer
 from zoo.training.recipe import Optim, Recipe
 from zoo.training.step import TrainStep
 
-BATCHES = 100
+BATCHES = 50
 LSTM_WIDTH = 112
 
 

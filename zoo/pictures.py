@@ -30,8 +30,8 @@ _MAX_OVERSHOOT, _MAX_UNDERSHOOT = 2, 0.2
 
 _SET_BITS = "Set data.bit_depth to the bits in use, such as 8 or 12 (1 for floats up to 1)"
 _BACKGROUNDS = {"white": (255, 255, 255), "grey": (128, 128, 128)}
-#: What a JPEG decoder shows in each band where a file's data has run out.
-JPEG_FILL = 128
+# What libjpeg shows in each band where a file's data has run out.
+_JPEG_FILL = 128
 
 _DARK, _BRIGHT, _NOT_ALPHA = range(3)
 _MENDS = {_NOT_ALPHA: "If that band is something else, such as infrared, set data.alpha=ignore"}
@@ -206,7 +206,7 @@ def _ends_early(picture: Image.Image, file: BinaryIO) -> bool:
     Then it ends in grey, and more bytes before that marker change the picture.
     """
     last = picture.getpixel((picture.width - 1, picture.height - 1))
-    if last not in (JPEG_FILL, (JPEG_FILL,) * 3):
+    if last not in (_JPEG_FILL, (_JPEG_FILL,) * 3):
         return False
     file.seek(0)
     stream = BytesIO(data := file.read())

@@ -9,4 +9,3 @@ task: text_classification
 
 data:
   encoding: utf-8
-  val_fraction: 0.1

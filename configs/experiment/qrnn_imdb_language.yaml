@@ -26,12 +26,12 @@ data:
   steps: 128
 
 optim:
-  lr: 3.0e-3
+  lr: 2.0e-3
   betas: [0.9, 0.98]
   warmup: 0.05
   schedule: linear
 
 trainer:
-  max_epochs: 10
-  check_val_every_n_epoch: 5
+  max_epochs: 12
+  check_val_every_n_epoch: 4
   gradient_clip_val: 0.5

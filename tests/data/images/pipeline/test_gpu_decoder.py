@@ -21,10 +21,10 @@ from PIL import Image
 from tests.data.images.pipeline.loading import make
 from tests.data.photos import assert_same, epoch, joined, photo, save
 from zoo.bench.photos import write_photos
-from zoo.data.images.pipeline import gpu_decoder
+from zoo.data.images.pipeline import gpu_decoder, reading
 from zoo.data.images.pipeline.background import Lane, eagerly
 from zoo.data.images.pipeline.background import lane as named_lane
-from zoo.data.images.pipeline.jpegs import plain_jpeg
+from zoo.data.images.pipeline.jpegs import is_whole, plain_jpeg
 from zoo.data.images.pipeline.nvjpeg import Backend, Unavailable
 from zoo.errors import UserError
 from zoo.ops.runtime.capture import CAPTURE_LOCK
@@ -192,6 +192,28 @@ def test_a_jpeg_that_ends_early_is_named(tmp_path, kernel_device, spy):
     data = make(tmp_path, kernel_device, preprocessing=LEVELS, whole=True, batch_size=1)
     assert len(joined(data.val_dataloader())[1]) == len(spy.given) == 7
     assert "ends early" in data.skipped[str(path)]
+
+
+def test_training_checks_each_jpeg_once_among_its_workers(
+    tmp_path, kernel_device, spy, monkeypatch
+):
+    def logged(jpeg):
+        with (tmp_path / ".checked").open("a") as log:
+            log.write("x")
+        return is_whole(jpeg)
+
+    monkeypatch.setattr(reading, "is_whole", logged)
+    for index in range(9):
+        split = "train" if index else "val"
+        path = save(noise(index, (64, 64)), tmp_path / split / "ab"[index % 2] / f"{index}.jpg")
+    options = {"workers": 2, "cache_gb": 0, "batch_size": 2}
+    data = make(tmp_path, kernel_device, **options)
+    for number in range(3):
+        epoch(data, number)
+    assert (len(spy.given), (tmp_path / ".checked").read_text()) == (24, "x" * 8)
+    path.write_bytes(path.read_bytes()[:-300] + b"\xff\xd9")
+    epoch(data := make(tmp_path, kernel_device, **options))
+    assert list(data.skipped) == [str(path)]
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,6 @@ from zoo.ops.image.recolour import recolour_
 from zoo.ops.image.resize import SUPPORTS, resize
 from zoo.ops.runtime.backend import use_kernels
 from zoo.ops.runtime.capture import CAPTURE_LOCK
-from zoo.pictures import JPEG_FILL
 from zoo.weights.preprocess import window
 from zoo.weights.preprocessing import Preprocessing
 
@@ -231,28 +230,14 @@ def handed_over(
 def _decode_each(
     decoder: Decoder, files: Tensor, lengths: np.ndarray, out: Tensor, table: np.ndarray
 ) -> np.ndarray:
-    """Which files were decoded to their last pixel.
-
-    Where a file's data runs out, a decoder writes grey, or leaves what the memory held before.
-    """
-    ends = table[:, OFFSET] + byte_counts(table)
-    last_pixels = upload(ends[:, None] + np.arange(-3, 0), out.device)
-    out.index_fill_(0, last_pixels.flatten(), JPEG_FILL)
-    accepted = _decode_apart(decoder, files, lengths, out, table)
-    return accepted & (out[last_pixels].cpu().numpy() != JPEG_FILL).any(1)
-
-
-def _decode_apart(
-    decoder: Decoder, files: Tensor, lengths: np.ndarray, out: Tensor, table: np.ndarray
-) -> np.ndarray:
-    """Which files were accepted. One bad file fails a whole call, so halve until it is alone."""
+    """Which files were decoded. One bad file fails a whole call, so halve until it is alone."""
     done = decoder.decode(files, lengths, out, table)
     if done or len(table) == 1:
         return np.full(len(table), done)
     half = len(table) // 2
-    first = _decode_apart(decoder, files, lengths[:half], out, table[:half])
+    first = _decode_each(decoder, files, lengths[:half], out, table[:half])
     rest = files[int(lengths[:half].sum()) :]
-    return np.concatenate([first, _decode_apart(decoder, rest, lengths[half:], out, table[half:])])
+    return np.concatenate([first, _decode_each(decoder, rest, lengths[half:], out, table[half:])])
 
 
 def _decode_views(

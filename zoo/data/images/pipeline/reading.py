@@ -1,7 +1,8 @@
 """A worker's job: turning a batch of samples into bytes for the device."""
 
 import math
-from dataclasses import dataclass
+import mmap
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +65,13 @@ class Reader:
     leave_jpegs: bool = False
     options: PixelOptions | None = None
     transform: UserTransform | None = None
+    #: Which JPEGs were found to be whole. Forked workers share it, so each is checked once.
+    checked: np.ndarray = field(default_factory=lambda: np.empty(0, bool), compare=False)
+
+    def __post_init__(self) -> None:
+        if len(self.checked) != len(self.split):
+            shared = np.frombuffer(mmap.mmap(-1, len(self.split) + 1), bool, len(self.split))
+            object.__setattr__(self, "checked", shared)
 
     def __getitem__(self, samples: np.ndarray) -> RawBatch:
         failures: dict[str, str] = {}
@@ -131,7 +139,8 @@ class Reader:
             return None  # Pillow's path reports it.
         if not jpeg or self._reduction(jpeg.width, jpeg.height) != 1:
             return None
-        return jpeg if self.stand_in or is_whole(jpeg) else None
+        self.checked[sample] = self.checked[sample] or is_whole(jpeg)
+        return jpeg if self.checked[sample] else None
 
     def _reduction(self, width: int, height: int) -> int:
         halvings = max(min(width, height) // self.detail, 1).bit_length() - 1
