@@ -108,8 +108,8 @@ def _decide(source: Pending, filters: Filters, epilogue: Epilogue) -> Route:
         backward = None
 
     cuts, product = None, filters.pointwise
-    square = stride[0] == stride[1]
-    if is_image and square and epilogue is not Epilogue.ADD_RELU and not wants_gradient(x):
+    given = is_image and source.settled and not wants_gradient(x)
+    if given and stride[0] == stride[1] and epilogue is not Epilogue.ADD_RELU:
         cuts, forward = patches.choose(x, size, stride[0], padding), None
         product = cuts.taps(size) == [1, 1]
     library = Engine.CUBLAS if product and dense.has_products(dtype) else Engine.CUDNN

@@ -3,11 +3,15 @@
 A new release of torch may move any of them, and then this is the one file to mend.
 """
 
+import copy
 import inspect
 import logging
+import os
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import CodeType, FunctionType
+from enum import Enum
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -71,6 +75,28 @@ def version(tensor: Tensor) -> int:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+@contextmanager
+def modes_restored_on_error(device_type: str) -> Iterator[None]:
+    """A graph switches modes with bare calls, and has no `finally` that would switch them back."""
+
+    def depth() -> int:
+        torch.autocast_increment_nesting()
+        return torch.autocast_decrement_nesting()
+
+    gradients, nesting = torch.is_grad_enabled(), depth()
+    casts, dtype = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
+    try:
+        yield
+    except BaseException:
+        torch.set_grad_enabled(gradients)
+        torch.set_autocast_enabled(device_type, casts)
+        torch.set_autocast_dtype(device_type, dtype)
+        while depth() > nesting:
+            torch.autocast_decrement_nesting()
+        torch.clear_autocast_cache()
+        raise
 
 
 # Autograd
@@ -155,6 +181,7 @@ def leave_pool(index: int, pool: Any) -> None:
 # Dynamo. It is imported on first use, which takes seconds.
 
 _LOGS = ("torch._dynamo", "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
+_TORCHS_BASES = {*torch.nn.Module.__mro__, *torch.nn.Parameter.__mro__}
 _DYNAMO = {
     # By default it overlooks hooks that are added later, and changes of `requires_grad`.
     "skip_nnmodule_hook_guards": False,
@@ -164,6 +191,8 @@ _DYNAMO = {
     "trace_numpy": False,
     # A counter on a module must not cost a trace for each value.
     "allow_unspec_int_on_nn_module": True,
+    # A failed `assert` would become a fault on the GPU, which ends the process.
+    "rewrite_assert_with_torch_assert": False,
     "optimize_ddp": False,
     "suppress_errors": False,
     "run_gc_after_compile": False,
@@ -182,7 +211,7 @@ def cached_only(function: FunctionType) -> Callable[..., Any]:
 
 @contextmanager
 def tracing_whole(
-    function: FunctionType, backend: Callable[..., Any], batches: Sequence[Tensor]
+    function: FunctionType, backend: Callable[..., Any], batches: Sequence[Tensor], gaps: "Gaps"
 ) -> Iterator[Callable[..., Any]]:
     """Inside the block, `function` is traced into one graph, or raises before anything has run.
 
@@ -194,6 +223,14 @@ def tracing_whole(
     def refuse(message: str, stacklevel: int = 1) -> None:
         raise torch._dynamo.exc.Unsupported(message)
 
+    def build(builder: Any, value: Any) -> Any:
+        if type(value) is deque and value.maxlen is not None:
+            refuse("It would ignore a deque's maxlen")
+        gaps.note(value)
+        return unwatched(builder, value)
+
+    builder = torch._dynamo.variables.builder.VariableBuilder
+    unwatched = builder.__call__
     before = [{k: {*v} if type(v) is set else v for k, v in vars(x).items()} for x in batches]
     # Its advice on a graph break is not for our users, unless they have asked for its logs.
     quiet = [
@@ -209,6 +246,7 @@ def tracing_whole(
             torch._dynamo.config.patch(_DYNAMO),
             patch.object(torch._dynamo.utils, "warn_once", refuse),
             _guarding_class_constants(),
+            patch.object(builder, "__call__", build),
         ):
             yield torch._dynamo.optimize(backend, error_on_graph_break=True)(function)
     finally:
@@ -217,6 +255,51 @@ def tracing_whole(
         for x, kept in zip(batches, before, strict=True):
             vars(x).clear()
             vars(x).update(kept)
+
+
+class Gaps:
+    """What traced code has read, and Dynamo's guards overlook.
+
+    That is a method that is redefined, a function's defaults, an attribute that is added to a
+    function or a Python module, an enumeration's member on a class, and the environment.
+    """
+
+    def __init__(self) -> None:
+        self._classes: dict[type, None] = {}
+        self._functions: dict[FunctionType, None] = {}
+        self._tables: dict[int, Any] = {}
+        self._reads_environment = False
+
+    def copy(self) -> "Gaps":
+        """Another thread may be reading this one."""
+        twin = Gaps()
+        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return twin
+
+    def note(self, value: Any) -> None:
+        kind = value if isinstance(value, type) else type(value)
+        self._classes.update({base: None for base in kind.__mro__ if _may_change(base)})
+        self._reads_environment |= value is os.environ or value is os.getenv
+        if type(value) is FunctionType and not str(value.__module__).startswith("torch."):
+            self._functions[value] = None
+            self._tables[id(value)] = vars(value)
+        elif type(value) is ModuleType and value.__name__.partition(".")[0] != "torch":
+            self._tables[id(value)] = vars(value)
+
+    def state(self) -> list[Any]:
+        """It is equal to an earlier one if none of that has changed."""
+        members = [each for kind in self._classes for each in vars(kind).values()]
+        methods = [each for each in members if type(each) is FunctionType]
+        return [
+            [(each, each.__code__, id(each.__defaults__)) for each in (*methods, *self._functions)],
+            [each for each in members if isinstance(each, Enum)],
+            list(map(len, self._tables.values())),
+            self._reads_environment and dict(os.environ),
+        ]
+
+
+def _may_change(kind: type) -> bool:
+    return kind.__module__ not in ("builtins", "collections") and kind not in _TORCHS_BASES
 
 
 def _guarding_class_constants() -> AbstractContextManager[Any]:
@@ -280,11 +363,6 @@ def trace_has_side_effects() -> bool:
 
 def _is_new(variable: Any) -> bool:
     return type(variable.mutation_type).__name__.endswith("New")
-
-
-def traced_classes() -> set[type]:
-    """Inside a backend, the classes of the objects that the traced code read."""
-    return {type(each) for each in _trace_output().side_effects.keepalive}
 
 
 def is_module_tensor(placeholder: fx.Node) -> bool:

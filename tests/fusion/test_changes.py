@@ -204,6 +204,25 @@ def test_a_shallow_copy_and_copied_attributes_run_their_own_model(device):
     close([shallow.to(device)(x), average(x)], [2 * model(x), 3 * model(x)])
 
 
+def test_code_that_copies_a_modules_dict_runs_its_own_forward(device):
+    class Wrapper(nn.Module):
+        def forward(self, x):
+            return -self.stem(x)
+
+    class Copying(Small):
+        def __deepcopy__(self, memo):
+            twin = Copying()
+            vars(twin).update(copy.deepcopy(vars(self)))
+            return twin
+
+    model, wrapper, x = small(device, Copying).eval(), Wrapper(), images(device)
+    close(copy.deepcopy(model).to(device)(x), model(x))
+    model = small(device).eval()
+    vars(wrapper).update(vars(model))
+    close(wrapper(x), -model.stem(x))
+    close(pickled(zoo.accelerate(torch.fx.symbolic_trace(model)))(x), model(x))
+
+
 def test_a_replica_uses_its_own_weights(device):
     model, x = warmed(device).eval(), images(device)
     replica = model._replicate_for_data_parallel()

@@ -114,6 +114,18 @@ def test_explain_gives_a_verdict_a_table_and_every_obstacle():
     ]
 
 
+@pytest.mark.parametrize(
+    "first",
+    [
+        lambda: nn.LazyConv2d(3, 1),
+        lambda: nn.InstanceNorm2d(3),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Conv2d(5, 3, 1)),
+    ],
+)
+def test_explain_finds_an_input_for_any_first_layer(first):
+    assert "convolutions and norms" in zoo.explain(nn.Sequential(first(), block(3, 8)))
+
+
 def test_explain_goes_on_to_the_parts_and_changes_nothing():
     class Branching(Small):
         def forward(self, x):

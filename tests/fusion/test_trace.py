@@ -1,11 +1,13 @@
 """A `forward` is any Python, and tracing may freeze none of it."""
 
+import os
 import random
 import sys
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from enum import Enum
 from functools import cache
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -30,6 +32,7 @@ from tests.fusion.plain import (
 from zoo.fusion.accelerated import accelerated
 from zoo.ops import kernels
 
+Sign = Enum("Sign", {"PLUS": 1, "MINUS": -1})
 DICE = random.Random()
 SCALE = 1.0
 
@@ -92,6 +95,35 @@ def switches_a_mode(self, x):
     return self.stem.train()(x) - teacher
 
 
+def updates_through_data(self, x):
+    norm = self.stem[1]
+    statistics = norm.running_mean.data, norm.running_var.data
+    return self.inner(F.batch_norm(self.stem[0](x), *statistics, norm.weight, None, True))
+
+
+def changes_what_a_kernel_keeps(self, x):
+    y = self.stem[:2](x)
+    y += F.conv2d(y.relu(), self.last[0].weight[:, :1], padding=1, groups=12)
+    return y
+
+
+def assigns_data(self, x):
+    self.stem[0].weight.data = self.stem[0].weight.data.clamp(-0.1, 0.1)
+    return self.features(x)
+
+
+def asserts(self, x):
+    assert x.isfinite().all()
+    return self.features(x)
+
+
+def catches(self, x):
+    try:
+        return torch.linalg.cholesky(-self.fc.weight[:, :5].abs())
+    except RuntimeError:
+        return self.features(x)
+
+
 @cache
 def cached_noise(device):
     return torch.rand(12, 1, 1, device=device, generator=torch.Generator(device).manual_seed(0))
@@ -116,6 +148,11 @@ PLANNED = {
     "type tests": checks_types,
     "a view that is changed later": changes_a_viewed_value,
     "a mode and back": switches_a_mode,
+    "a normed picture": lambda self, x: F.conv2d(
+        x.relu(), self.stem[0].weight[:, :, :1, :1]
+    ).relu(),
+    "statistics through data": updates_through_data,
+    "a change after a reader": changes_what_a_kernel_keeps,
 }
 AS_WRITTEN = {
     "data": lambda self, x: self.features(x) * (2 if x.sum() > 0 else 3),
@@ -123,6 +160,9 @@ AS_WRITTEN = {
     "torch's dice": lambda self, x: self.features(x) * (2 if torch.rand(1) < 0.5 else 3),
     "mask": lambda self, x: (y := self.features(x))[y > 0.1].mean(),
     "a cache": lambda self, x: self.features(x) * cached_noise(x.device),
+    "new data": assigns_data,
+    "an assertion": asserts,
+    "a caught error": catches,
     "function": lambda self, x: self.inner(Reversed.apply(self.stem(x))),
     "checkpoint": lambda self, x: checkpoint(self.inner, self.stem(x), use_reentrant=False),
     "reentrant": lambda self, x: checkpoint(self.inner, self.stem(x), use_reentrant=True),
@@ -281,6 +321,55 @@ def test_patched_methods_and_classes_are_seen(device, monkeypatch):
         patch()
         assert_as_plain(model, x, calls=3)
         assert program(model)
+
+
+def test_state_that_dynamo_overlooks_is_seen(device, monkeypatch):
+    settings, holder = ModuleType("settings"), type("Holder", (), {"sign": Sign.PLUS})
+
+    def helper(gain=1):
+        return gain * getattr(helper, "gain", 1) * getattr(settings, "gain", 1) * holder.sign.value
+
+    model = with_forward(lambda m, x: m.stem(x) * helper() * int(os.getenv("GAIN", "1")), device)
+    for change in [
+        lambda: None,
+        lambda: monkeypatch.setenv("GAIN", "2"),
+        lambda: setattr(settings, "gain", 3),
+        lambda: setattr(helper, "gain", 5),
+        lambda: setattr(helper, "__defaults__", (7,)),
+        lambda: setattr(holder, "sign", Sign.MINUS),
+    ]:
+        change()
+        assert_as_plain(model, images(device), calls=2)
+
+
+def test_a_bounded_history_stays_bounded(device):
+    def forward(self, x):
+        self.history.append(1.0)
+        return self.stem(x) * len(self.history)
+
+    assert_as_plain(with_forward(forward, device, history=deque(maxlen=2)), images(device), calls=4)
+
+
+def test_an_error_leaves_the_modes_as_they_were(device):
+    def forward(self, x, index):
+        y = self.stem(x)
+        with torch.no_grad(), torch.autocast(x.device.type):
+            return y, index.new_zeros(2)[index]
+
+    with pytest.raises(IndexError):
+        with_forward(forward, device)(images(device), torch.tensor([5]))
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled(device.type)
+
+
+def test_sizes_that_change_may_be_rounded(device):
+    def forward(self, x):
+        y = self.stem(x)
+        return self.inner(F.interpolate(y, size=(int(y.shape[2] * 1.5), y.shape[3] // 2 + 1)))
+
+    model = with_forward(forward, device)
+    for side in (8, 6, 10):
+        assert_as_plain(model, images(device, side=side))
+    assert program(model).regions and traces(model) == 2
 
 
 def test_unusual_numbers_and_a_scripted_child(device):

@@ -3,13 +3,14 @@
 import copy
 import importlib
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from zoo.fusion.program import Program, compile_graph
 from zoo.fusion.replay import policy
@@ -54,7 +55,7 @@ def decelerate(model: Model) -> Model:
 
 def is_fusable_layer(module: nn.Module) -> bool:
     """Whether it has a convolution's weight, or a norm's statistics."""
-    weight = module._parameters.get("weight")
+    weight = dict(module._parameters.items()).get("weight")
     filters = isinstance(module, nn.Conv2d) or (type(weight) is nn.Parameter and weight.dim() == 4)
     return filters or "running_var" in module._buffers
 
@@ -66,9 +67,14 @@ def _install(module: nn.Module, replay: bool) -> bool:
     wanted = any([_install(child, replay) for child in module.children()])
     if call := accelerated(module):
         call.replay = replay
-    elif wanted and vars(module).get(CALL) is None:
+    elif wanted and vars(module).get(CALL) is None and not _copies_itself(module):
         Accelerated(module, replay)
     return wanted or is_fusable_layer(module)
+
+
+def _copies_itself(module: nn.Module) -> bool:
+    """Code of its own would take our entries in its `__dict__` for the module's state."""
+    return hasattr(module, "__deepcopy__") and not isinstance(module, fx.GraphModule)
 
 
 class Accelerated:
@@ -79,7 +85,8 @@ class Accelerated:
     """
 
     def __init__(self, module: nn.Module, replay: bool, traces: list[Tracer] | None = None) -> None:
-        self._module, self.replay = weakref.ref(module), replay
+        self.module: Any = weakref.ref(module)
+        self.replay = replay
         # Empty until a call on the kernels, since making a tracer imports Dynamo.
         self._traces = [] if traces is None else traces
         #: Why it is not one graph, by its mode and whether gradients are on.
@@ -90,21 +97,19 @@ class Accelerated:
         vars(module)[CALL] = self
 
     @property
-    def module(self) -> Any:
-        return self._module()
-
-    @property
     def tracer(self) -> Tracer:
         if not self._traces:
             self._traces.append(Tracer(call_as_written, compile_graph))
         return self._traces[0]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self._module()
+        module = self.module()
         # The user's own `torch.compile` gets the plain model.
         if torch.compiler.is_dynamo_compiling() or compile_callback() is not None:
             return call_as_written(module, *args, **kwargs)
-        if not _takes_kernels(args, kwargs):
+        # A wrapper may have taken over the module's `__dict__`, and this entry with it.
+        module = sys._getframe(1).f_locals.get("self", module)
+        if module is not self.module() or not _takes_kernels(args, kwargs):
             return call_as_written(module, *args, **kwargs)
         mode = mode_of(module)
         with policy.calling(self):
@@ -122,31 +127,28 @@ class Accelerated:
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerated | None":
-        twin = memo.get(id(self.module))
+        twin = memo.get(id(self.module()))
         return None if twin is None else Accelerated(twin, self.replay, self._traces)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle is accelerated again where `zoo` has been imported, and loads anywhere."""
-        if self.module is None:  # A shallow copy has outlived its original.
+        if self.module() is None:  # A shallow copy has outlived its original.
             return bool, ()
-        modules = _Later(getattr, (_Later(importlib.import_module, ("sys",)), "modules"))
-        found = _Later(operator.call, (operator.methodcaller("get", "zoo"), modules))
+        modules = _Later([getattr, _Later([importlib.import_module, "sys"]), "modules"])
+        found = _Later([operator.methodcaller("get", "zoo"), modules])
         for name in ("fusion", "accelerated", "Accelerated"):
-            found = _Later(getattr, (found, name, operator.is_))
-        return operator.call, (found, self.module, self.replay)
+            found = _Later([getattr, found, name, operator.is_])
+        return operator.call, (found, self.module(), self.replay)
 
 
 torch_private.skip_frame(Accelerated.__call__)
 
 
-class _Later:
-    """Unpickles as `function(*args)`."""
-
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self._call = function, args
+class _Later(tuple[Any, ...]):
+    """Unpickles as the result of its first item, called with the others."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._call
+        return self[0], self[1:]
 
 
 def _takes_kernels(args: Any, kwargs: Any) -> bool:
@@ -166,34 +168,40 @@ def _strip(state: dict[str, Any]) -> dict[str, Any]:
 
 def _state(call: Accelerated) -> dict[str, Any]:
     """A shallow copy is a plain module around accelerated parts."""
-    kind: Any = type(call.module)
-    state = kind.__getstate__(call.module)
+    state: Any = type(call.module()).__getstate__(call.module())  # type: ignore[call-arg]
     return {**_strip(dict(state)), _SAVED: call} if isinstance(state, dict) else state
+
+
+def _reduce(call: Accelerated, protocol: int) -> Any:
+    """A `GraphModule` passes a copy of its `__dict__` to the function that makes it again."""
+    make, args, *rest = type(call.module()).__reduce_ex__(call.module(), protocol)
+    return make, tuple(_strip(x) if isinstance(x, dict) else x for x in args), *rest
 
 
 def _replica(call: Accelerated) -> nn.Module:
     """`DataParallel` copies a module's `__dict__`, and its replicas last for one call."""
-    replica = type(call.module)._replicate_for_data_parallel(call.module)
+    replica = type(call.module())._replicate_for_data_parallel(call.module())
     _strip(vars(replica))
     return replica
 
 
 def _convert(call: Accelerated, *args: Any, **kwargs: Any) -> nn.Module:
     """Behind `.to()` and its like. Graphs would keep the old tensors on the GPU."""
-    result = type(call.module)._apply(call.module, *args, **kwargs)
+    result = type(call.module())._apply(call.module(), *args, **kwargs)
     policy.release_moved()
     return result
 
 
 def _scriptable(call: Accelerated) -> nn.Module:
     """TorchScript compiles the plain model, around the same tensors."""
-    plain = copy.copy(call.module)
+    plain = copy.copy(call.module())
     _strip(vars(plain)).update(_modules=dict(plain._modules))
     return plain
 
 
 _OVERRIDES: dict[str, Callable[..., Any]] = {
     "__getstate__": _state,
+    "__reduce_ex__": _reduce,
     "_replicate_for_data_parallel": _replica,
     "_apply": _convert,
     "__prepare_scriptable__": _scriptable,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from zoo.fusion.graph import example
+from zoo.fusion.graph import example, statistics_updated_by
 from zoo.fusion.operations import Kind, Op, learns
 from zoo.ops.conv.choose import IMAGE_CHANNELS
 from zoo.ops.conv.convolution import Folded, convolve, convolve_relu
@@ -70,9 +70,8 @@ class Chain:
     def pinned(self) -> bool:
         """Whether others may use its norm's statistics, and must see them change in order."""
         norm = self.norm and self.norm.detail
-        if not norm or norm.running_mean is None:
-            return False
-        return any(_may_be_shared(node) for node in (norm.running_mean, norm.running_var))
+        statistics = (norm.running_mean, norm.running_var) if norm else ()
+        return any(_may_be_shared(node) for node in statistics if node)
 
     @property
     def movable(self) -> bool:
@@ -100,9 +99,7 @@ class Chain:
 
     @property
     def stacked(self) -> Stacked | None:
-        if self.conv is None or self.depthwise or self.folds:
-            return None
-        if self.source.width <= IMAGE_CHANNELS:
+        if self.conv is None or self.depthwise or self.folds or self.source.width <= IMAGE_CHANNELS:
             return None
         return [self.conv.detail.weight], self.conv.detail.groups, self._shuffle_groups
 
@@ -196,11 +193,8 @@ def chain_from(first: Op) -> Chain | None:
 
 def _may_be_shared(statistic: fx.Node) -> bool:
     """Whether a running statistic is a view, or has several users of which one may update it."""
-    if statistic.op != "placeholder":
-        return True
-    # Whichever way `training` is passed, it is a batch norm's only flag.
-    updates = any(flag is True for u in statistic.users for flag in (*u.args, *u.kwargs.values()))
-    return updates and len(statistic.users) > 1
+    updated = len(statistic.users) > 1 and any(map(statistics_updated_by, statistic.users))
+    return updated or statistic.op != "placeholder"
 
 
 def _flat(tensor: Tensor) -> Tensor:

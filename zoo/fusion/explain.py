@@ -149,9 +149,9 @@ def _program(module: nn.Module, first: Any, args: Any, kwargs: Any) -> Program |
             inspect.signature(module.forward).bind(None)
         except TypeError:
             return "it takes several arguments: call it once, or give them to explain"
-        like = first._buffers.get("running_var", first.weight)
-        width = len(like) if like.dim() == 1 else like.shape[1] * getattr(first, "groups", 1)
-        args = (like.new_empty(2, width, 224, 224),)
+        like = [*module.parameters(), *module.buffers(), torch.empty(0)][0]
+        width = getattr(first, "in_channels", 0) or getattr(first, "num_features", 0) or 3
+        args = (torch.empty(2, width, 224, 224, dtype=like.dtype, device=like.device),)
     try:
         return Inspector(call_as_written, compile_graph)(module, *args, **kwargs)[0]
     except Untraceable as error:

@@ -7,6 +7,7 @@ strides and sharing of memory.
 import inspect
 import operator
 import re
+from contextlib import suppress
 from functools import cache
 from types import FunctionType
 from typing import Any
@@ -28,7 +29,7 @@ _RESHAPING = {
     f"{name}_"
     for name in (
         *("as_strided", "detach", "requires_grad", "resize", "resize_as", "set", "squeeze"),
-        *("swapaxes", "swapdims", "t", "transpose", "unsqueeze"),
+        *("shallow_copy_data", "swapaxes", "swapdims", "t", "transpose", "unsqueeze"),
     )
 }
 _FACTORIES = {"new_empty": torch.empty, "new_zeros": torch.zeros, "new_ones": torch.ones}
@@ -40,10 +41,8 @@ def example(node: Any) -> Any:
 
 
 def tensors_of(node: fx.Node) -> list[Tensor]:
-    value = example(node)
-    if isinstance(value, Tensor):
-        return [value]
-    return [x for x in tree_leaves(value) if isinstance(x, Tensor)]
+    values = example(node) if isinstance(example(node), tuple | list) else [example(node)]
+    return [x for x in values if isinstance(x, Tensor)]
 
 
 def is_differentiable(node: fx.Node) -> bool:
@@ -106,7 +105,16 @@ def changed_by(node: fx.Node) -> fx.Node | None:
 
 
 def reshapes_in_place(graph: fx.Graph) -> bool:
-    return any(name_of(node) in _RESHAPING for node in graph.nodes)
+    names = {str(getattr(node.target, "__name__", node.target)) for node in graph.nodes}
+    return any(name.partition(".")[0] in _RESHAPING for name in names)
+
+
+def statistics_updated_by(node: fx.Node) -> list[Any]:
+    """Whichever way `training` is passed, it is a batch or instance norm's first flag."""
+    flags = [each for each in (*node.args, *node.kwargs.values()) if type(each) is bool]
+    if not (name_of(node).endswith(("batch_norm", "instance_norm")) and any(flags[:1])):
+        return []
+    return [x for x in node.all_input_nodes[1:] if tensors_of(x) and not is_differentiable(x)]
 
 
 def tidy(graph: fx.Graph) -> None:
@@ -122,7 +130,7 @@ def tidy(graph: fx.Graph) -> None:
             made = example(node)
             node.op, node.target, node.args = "call_function", _FACTORIES[name], node.args[1:]
             node.kwargs = {**node.kwargs, "dtype": made.dtype, "device": made.device}
-        elif target and target.op != "placeholder" and _returns(node, target):
+        elif target and target.op != "placeholder" and shape_of(node) and base_of(node) is target:
             for user in [user for user in target.users if order[user] > order[node]]:
                 user.replace_input_with(target, node)
     for node in reversed(list(graph.nodes)):
@@ -130,10 +138,6 @@ def tidy(graph: fx.Graph) -> None:
         sizes = name_of(node) and isinstance(example(node), (*_NUMBERS, torch.Size))
         if not node.users and (idle or sizes):
             graph.erase_node(node)
-
-
-def _returns(node: fx.Node, target: fx.Node) -> bool:
-    return isinstance(example(node), Tensor) and base_of(node) is target
 
 
 def _detach_sizes(graph: fx.Graph) -> None:
@@ -146,17 +150,16 @@ def _detach_sizes(graph: fx.Graph) -> None:
     tracer = fx.proxy.GraphAppendingTracer(graph)
     symbols = {size_expression(example(node)): fx.Proxy(node, tracer) for node in sized}
     known: dict[Any, Any] = {symbol: proxy.node for symbol, proxy in symbols.items()}
-    last = inputs[-1]
     for node in list(graph.nodes):
         if not (isinstance(example(node), _NUMBERS) and node.users):
             continue
         value = size_expression(example(node))
         if not isinstance(value, int | float):
             if value not in known and value.free_symbols <= symbols.keys():
-                following = last.next
-                with graph.inserting_before(following):
-                    last = known[value] = torch_private.evaluate_size(value, symbols).node
-                last.meta["example_value"] = example(node)
+                # Rounding has no proxy, so a size that needs it stays where it was written.
+                with graph.inserting_before(start), suppress(TypeError, fx.proxy.TraceError):
+                    known[value] = torch_private.evaluate_size(value, symbols).node
+                    known[value].meta["example_value"] = example(node)
             value = known.get(value, node)
         for user in list(node.users) if value is not node else ():
             user.args, user.kwargs = fx.node.map_arg(  # type: ignore[assignment]

@@ -32,19 +32,15 @@ class Matching:
         for op in chain.ops:
             del self._chains[op]
 
-    def starting_at(self, op: Op | None) -> Chain | None:
-        """The chain that `op` opens, whether or not a step has taken it."""
-        chain = self._chains.get(op) if op else None
-        return chain if chain and chain.ops[0] is op else None
-
     def free(self, op: Op) -> Chain | None:
         """The chain that holds `op`, if no step has taken it."""
         chain = self._chains.get(op)
         return chain if chain and self.claimed.isdisjoint(chain.ops) else None
 
     def following(self, op: Op) -> Chain | None:
-        """The chain that alone reads `op`."""
-        return self.starting_at(op.sole_reader())
+        """The chain that alone reads `op`, whether or not a step has taken it."""
+        chain = self._chains.get(op.readers[0]) if op.sole_reader() else None
+        return chain if chain and chain.source is op else None
 
     def operand(
         self, op: Op, accepts: Callable[[Chain], bool] = lambda _: True, readings: int = 1

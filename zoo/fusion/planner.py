@@ -79,7 +79,6 @@ class Expose(Conversion):
         return in_layout(y, self.layout is torch.contiguous_format)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Enter(Conversion):
     """Lays out a value from outside the kernels once, for all its readers."""
 

@@ -1,5 +1,6 @@
 """The backend that Dynamo calls. A program is a graph's regions, and what stays between them."""
 
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from zoo.fusion.replay.policy import Replayer, note
 from zoo.fusion.replay.region import Region
 from zoo.fusion.tracing import Untraceable
 from zoo.ops.runtime.backend import use_kernels
-from zoo.ops.runtime.torch_private import is_module_tensor, is_observed
+from zoo.ops.runtime.torch_private import is_module_tensor, is_observed, modes_restored_on_error
 
 
 def backend(module: fx.GraphModule, inputs: Any = None) -> Callable[..., Any]:
@@ -31,6 +32,8 @@ def compile_graph(module: fx.GraphModule) -> "Program":
         # Dynamo's copy of a custom backward pass is not guarded, and has no second derivative.
         if getattr(node.target, "namespace", None) == "higher_order":
             raise Untraceable(f"it holds a graph of its own, in {node.target.__name__}")
+        if re.match("linalg_(?!.*norm)|cholesky|inverse|svd", nodes.name_of(node)):
+            raise Untraceable(f"{nodes.name_of(node)} may raise, and a graph has no `except`")
     if nodes.reshapes_in_place(module.graph):
         raise Untraceable("it changes a tensor's shape or flags in place")
     return Program(module)
@@ -75,7 +78,8 @@ class Program:
         note(self)
         if not self.regions or is_observed() or not use_kernels(args[self._first]):
             return self.plain.forward(*args)
-        return self.replayer.run(self._around, args)
+        with modes_restored_on_error(args[self._first].device.type):
+            return self.replayer.run(self._around, args)
 
 
 def _around(
@@ -86,10 +90,16 @@ def _around(
     copies: dict[fx.Node, fx.Node] = {}
     run = around.placeholder("run_region")
     ends = {span.nodes[-1]: number for number, span in spans.items()}
+    changes = [(x, y) for x in graph.nodes if x not in inside and (y := nodes.changed_by(x))]
     for node in graph.nodes:
         if node in ends:
-            span = spans[ends[node]]
-            call = around.call_method("__call__", (run, ends[node], *map(copies.get, span.inputs)))
+            span, given = spans[ends[node]], []
+            later = {each for x, y in changes if x > node for each in nodes.storages_of(y)}
+            for x in span.inputs:
+                # A kernel may keep an input that the plain model does not need again.
+                kept = later & nodes.storages_of(x) and not is_module_tensor(x)
+                given.append(around.call_method("clone", (copies[x],)) if kept else copies[x])
+            call = around.call_method("__call__", (run, ends[node], *given))
             for place, output in enumerate(span.outputs):
                 copies[output] = around.call_method("__getitem__", (call, place))
         elif node not in inside:

@@ -14,20 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from zoo.fusion.graph import (
-    base_of,
-    changed_by,
-    example,
-    is_differentiable,
-    name_of,
-    shape_of,
-    storages_of,
-    tensors_of,
-)
+from zoo.fusion import graph as facts
+from zoo.fusion.graph import changed_by, example, name_of, shape_of, storages_of, tensors_of
 from zoo.ops.runtime.torch_private import is_module_tensor, size_expression
 
-# They take their values from the host.
-_FROM_THE_HOST = {"tensor", "as_tensor", "asarray", "new_tensor"}
+# They take their values from the host, or change an argument with no sign of that in their name.
+_IMPURE = {"", "tensor", "as_tensor", "asarray", "new_tensor", "fused_moving_avg_obs_fake_quant"}
 
 
 @dataclass(frozen=True)
@@ -67,7 +59,7 @@ def cut(graph: fx.Graph, device: torch.device) -> list[Span]:
 
 
 def _only_computes(node: fx.Node, device: torch.device, symbols: set[Any]) -> bool:
-    if name_of(node) in ("", *_FROM_THE_HOST) or not tensors_of(node):
+    if name_of(node) in _IMPURE or not tensors_of(node):
         return False
     for each in (node, *node.all_input_nodes):
         tensors = tensors_of(each)
@@ -95,7 +87,7 @@ def _is_private(node: fx.Node) -> bool:
     """Whether nobody but its one reader can see its memory."""
     if node.op == "placeholder" or len(node.users) > 1 or not name_of(node):
         return False
-    base = base_of(node)
+    base = facts.base_of(node)
     return base is None or _is_private(base)
 
 
@@ -105,9 +97,9 @@ def _outputs_reached(graph: fx.Graph, between: set[fx.Node]) -> dict[fx.Node, fr
     for node in reversed(graph.nodes):
         changes = node in between and changed_by(node) is not None
         if changes or any(user.op == "output" for user in node.users):
-            if changes or is_differentiable(node):
+            if changes or facts.is_differentiable(node):
                 reach[node] = frozenset([node])
-        elif is_differentiable(node):
+        elif facts.is_differentiable(node):
             reach[node] = frozenset().union(*[reach.get(user, ()) for user in node.users])
     return reach
 
@@ -141,10 +133,13 @@ def _span(nodes: list[fx.Node]) -> Span:
 def _unfit(span: Span) -> Iterator[fx.Node]:
     """The nodes that would let a change in place cross the region's edge."""
     given = {storage for node in span.inputs for storage in storages_of(node)}
+    copied = {x for node in span.inputs if not is_module_tensor(node) for x in storages_of(node)}
     seen = set(given)
     for node in span.nodes:
         target = changed_by(node)
-        if target is not None and storages_of(target) & given and not _is_counter(target):
+        if (target is not None and storages_of(target) & given and not _is_counter(target)) or any(
+            storages_of(x) & copied for x in facts.statistics_updated_by(node)
+        ):
             yield node
     for node in span.outputs:
         if not isinstance(example(node), Tensor) or storages_of(node) & seen:

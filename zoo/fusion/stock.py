@@ -4,6 +4,7 @@ Nothing can change such a model's calls, so it needs no guards, and `torch.fx` g
 fraction of Dynamo's time.
 """
 
+import copy
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -52,6 +53,8 @@ class _Functional(fx.Tracer):
 
 def _functional_graph(model: nn.Module, images: Tensor) -> tuple[fx.GraphModule, list[Tensor]]:
     """In Dynamo's form: the parameters and buffers are inputs, and each node has an example."""
+    # A layer that fills a cache would fill it with proxies, so a copy is traced.
+    model = copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
     with patch.object(nn.BatchNorm2d, "_check_input_dim"):
         graph = _Functional().trace(model)
     tensors = []

@@ -62,18 +62,18 @@ class Tracer:
         code = _entry.__code__.replace(co_name=f"zoo_entry_{next(_NUMBERS)}")
         self._entry = FunctionType(code, dict(globals()))
         self._cached = torch_private.cached_only(self._entry)
-        self._classes: list[type] = []
-        self._methods: list[Any] = []
+        self._gaps = torch_private.Gaps()
+        self._unguarded = self._gaps.state()
         self._calls = self.traces = 0
         #: For each mode, the calls at which it has been traced since a trace last served it.
         self._misses: dict[Hashable, list[int]] = {}
         weakref.finalize(self, torch_private.forget_traces, code).atexit = False
 
     def __call__(self, subject: Any, args: Any, kwargs: Any, may_trace: bool = True) -> Any:
-        if _methods_of(self._classes) != self._methods:
+        if (state := self._gaps.state()) != self._unguarded:
             with _TRACING:
                 torch_private.forget_traces(self._entry.__code__)
-                self._methods = _methods_of(self._classes)
+                self._unguarded = state
         call = (self._function, subject, args, kwargs)
         self._calls += 1
         mode = mode_of(subject)
@@ -102,20 +102,19 @@ class Tracer:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise NotYet("its first call was inside a CUDA graph's capture")
         # Dynamo keeps the backend for as long as the traces, which must not keep this tracer.
-        compile, classes = self._backend, set()
+        compile, gaps = self._backend, self._gaps.copy()
 
         def backend(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
             # Dynamo would draw from a copy of the generator, or not replay a draw at all.
             if torch_private.trace_draws_in_python():
                 raise Untraceable("it draws Python's random numbers")
-            classes.update(torch_private.traced_classes())
             return partial(_unless_tracing, compile(graph))
 
         leaves = torch_private.tree_leaves(call[2:])
         batches = [x for x in leaves if type(x) is Tensor and x.dim() > 0]
         _thread.tracing = True
         try:
-            with torch_private.tracing_whole(self._entry, backend, batches) as traced:
+            with torch_private.tracing_whole(self._entry, backend, batches, gaps) as traced:
                 return traced(*call)
         except _Traced:
             return _Traced
@@ -124,9 +123,7 @@ class Tracer:
         finally:
             _thread.tracing = False
             self.traces += 1
-            bases = {base for kind in classes for base in kind.__mro__ if base not in _UNWATCHED}
-            self._classes = [*{*self._classes, *bases}]
-            self._methods = _methods_of(self._classes)
+            self._gaps, self._unguarded = gaps, gaps.state()
 
 
 class Inspector:
@@ -153,15 +150,6 @@ def _unless_tracing(compiled: Callable[..., Any], *args: Any) -> Any:
     if getattr(_thread, "tracing", False):
         raise _Traced
     return compiled(*args)
-
-
-_UNWATCHED = {*nn.Module.__mro__, *nn.Parameter.__mro__, dict, list, tuple}
-
-
-def _methods_of(classes: list[type]) -> list[Any]:
-    """Dynamo doesn't guard against a method that is redefined on its class."""
-    found = [each for kind in classes for each in vars(kind).values() if type(each) is FunctionType]
-    return [*found, *[function.__code__ for function in found]]
 
 
 def _reason(error: Any) -> str:

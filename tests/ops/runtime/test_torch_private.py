@@ -121,17 +121,17 @@ def test_a_trace_is_whole_has_an_open_batch_and_can_be_forgotten():
             held=sum(map(private.is_module_tensor, inputs)),
             sizes=(private.size_hint(size), private.evaluate_size(double, {size.node.expr: 7})),
             effects=(private.trace_draws_in_python(), private.trace_has_side_effects()),
-            layer=nn.Linear in private.traced_classes(),
         )
         return graph.forward
 
     x = torch.ones(3, 2)
-    with private.tracing_whole(function, backend, [x]) as traced:
+    with private.tracing_whole(function, backend, [x], gaps := private.Gaps()) as traced:
         traced(layer, x)
-    assert facts == {"held": 2, "sizes": (3, 14), "effects": (True, True), "layer": True}
+    assert facts == {"held": 2, "sizes": (3, 14), "effects": (True, True)}
+    assert nn.Linear.forward in [method for method, *_ in gaps.state()[0]]
     for _ in range(2):
         seen.clear()
         private.cached_only(function)(layer, torch.ones(5, 2))
         facts[len(facts)] = seen[0]
         private.forget_traces(function.__code__)
-    assert [facts[4], facts[5]] == [True, False] and private.compile_callback() is None
+    assert [facts[3], facts[4]] == [True, False] and private.compile_callback() is None

@@ -157,9 +157,9 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, made: Any, *trained: Tensor) -> tuple[Tensor, ...]:
         ctx.call, held, (results, differentiable) = call, call.region.held, made
-        # The parameters are saved so that a change before the backward pass is autograd's error.
+        # The weights are saved so that a change before the backward pass is autograd's error.
         pairs = zip(trained, call.region.trained, strict=True)
-        ctx.save_for_backward(*[x for x, place in pairs if held[place]])
+        ctx.save_for_backward(*[x for x, place in pairs if held[place] and x.dim() > 1])
         ctx.set_materialize_grads(False)
         constant = [y for y, flag in zip(results, differentiable, strict=True) if not flag]
         ctx.mark_non_differentiable(*constant)
