@@ -180,7 +180,12 @@ def leave_pool(index: int, pool: Any) -> None:
 
 # Dynamo. It is imported on first use, which takes seconds.
 
-_LOGS = ("torch._dynamo", "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
+_LOGS = (
+    "torch._dynamo",
+    "torch._subclasses.fake_tensor",
+    "torch.fx.experimental.symbolic_shapes",
+    "torch.utils._sympy.interp",
+)
 _TORCHS_BASES = {*torch.nn.Module.__mro__, *torch.nn.Parameter.__mro__}
 _DYNAMO = {
     # By default it overlooks hooks that are added later, and changes of `requires_grad`.
@@ -211,12 +216,17 @@ def cached_only(function: FunctionType) -> Callable[..., Any]:
 
 @contextmanager
 def tracing_whole(
-    function: FunctionType, backend: Callable[..., Any], batches: Sequence[Tensor], gaps: "Gaps"
+    function: FunctionType,
+    backend: Callable[..., Any],
+    batches: Sequence[Tensor],
+    gaps: "Gaps",
+    first: bool,
 ) -> Iterator[Callable[..., Any]]:
     """Inside the block, `function` is traced into one graph, or raises before anything has run.
 
-    The first size of each of `batches` is left open. A warning of Dynamo's is an error too, since
-    it warns where it may be wrong, as when it looks through `lru_cache`.
+    The first size of each of `batches` is left open. So is any other that has changed, unless this
+    trace is the `first` of its kind. A warning of Dynamo's is an error too, since it warns where it
+    may be wrong, as when it looks through `lru_cache`.
     """
     import torch._dynamo
 
@@ -242,10 +252,16 @@ def tracing_whole(
             log.setLevel(logging.CRITICAL)
         for x in batches:
             torch._dynamo.maybe_mark_dynamic(x, 0)
+            if first:
+                torch._dynamo.mark_static(x, [*range(1, x.dim())])
         with (
             torch._dynamo.config.patch(_DYNAMO),
             patch.object(torch._dynamo.utils, "warn_once", refuse),
             _guarding_class_constants(),
+            # SymPy takes minutes over sizes that are rounded up in layer after layer.
+            patch.object(
+                torch.SymFloat, "__ceil__", lambda _: refuse("A changing size is rounded up")
+            ),
             patch.object(builder, "__call__", build),
         ):
             yield torch._dynamo.optimize(backend, error_on_graph_break=True)(function)

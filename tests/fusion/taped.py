@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zoo.ops.runtime import capture
 from zoo.ops.runtime.torch_private import DispatchMode
@@ -23,7 +23,11 @@ class Tape(DispatchMode):
         if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
             self.calls.append((func, args, kwargs, []))
             return args[0] if func._schema.returns else None
-        result = func(*args, **kwargs)
+        # Torch's batch norm updates its statistics, though its schema doesn't say so.
+        stand_ins = (
+            tree_map_only(torch.Tensor, torch.clone, args) if "batch_norm" in func.name() else args
+        )
+        result = func(*stand_ins, **kwargs)
         aliases = any(value.alias_info for value in func._schema.returns)
         made = [] if aliases else tree_leaves(result)
         self.bytes += sum(x.nbytes for x in made if isinstance(x, torch.Tensor))

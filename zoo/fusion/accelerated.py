@@ -174,7 +174,8 @@ def _state(call: Accelerated) -> dict[str, Any]:
 
 def _reduce(call: Accelerated, protocol: int) -> Any:
     """A `GraphModule` passes a copy of its `__dict__` to the function that makes it again."""
-    make, args, *rest = type(call.module()).__reduce_ex__(call.module(), protocol)
+    kind: Any = type(call.module())
+    make, args, *rest = kind.__reduce_ex__(call.module(), protocol)
     return make, tuple(_strip(x) if isinstance(x, dict) else x for x in args), *rest
 
 

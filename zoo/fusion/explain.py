@@ -143,7 +143,7 @@ def _program(module: nn.Module, first: Any, args: Any, kwargs: Any) -> Program |
     if not (args or kwargs):
         if call and call.last:
             return call.last
-        if type(module).forward is nn.Module.forward:
+        if isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward:
             return ""
         try:
             inspect.signature(module.forward).bind(None)

@@ -77,7 +77,8 @@ class Tracer:
         call = (self._function, subject, args, kwargs)
         self._calls += 1
         mode = mode_of(subject)
-        misses = self._misses.pop(mode, [])
+        first, misses = mode not in self._misses, self._misses.get(mode, [])
+        self._misses[mode] = []
         result = self._cached(*call)
         if result is _MISSED and may_trace:
             self._misses[mode] = misses
@@ -88,14 +89,14 @@ class Tracer:
             # A trace makes many objects that live on, and collecting them takes a quarter of it.
             # Dynamo also puts back the GPU's random state, which a capture must not see.
             with _TRACING, without_collection(), CAPTURE_LOCK.shared():
-                result = self._trace(call)
+                result = self._trace(call, first)
                 gc.collect(1)  # Its cycles hold the model and the arguments.
             result = self._cached(*call) if result is _Traced else result
         if result is _MISSED:
             raise Untraceable("Dynamo is switched off")
         return result
 
-    def _trace(self, call: tuple[Any, ...]) -> Any:
+    def _trace(self, call: tuple[Any, ...], first: bool) -> Any:
         # Dynamo would initialise it from a copy of the random generator.
         if any(map(nn.parameter.is_lazy, call[1].parameters())):
             raise NotYet("it has lazy layers, which have not been called")
@@ -114,7 +115,7 @@ class Tracer:
         batches = [x for x in leaves if type(x) is Tensor and x.dim() > 0]
         _thread.tracing = True
         try:
-            with torch_private.tracing_whole(self._entry, backend, batches, gaps) as traced:
+            with torch_private.tracing_whole(self._entry, backend, batches, gaps, first) as traced:
                 return traced(*call)
         except _Traced:
             return _Traced

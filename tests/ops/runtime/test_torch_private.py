@@ -125,7 +125,7 @@ def test_a_trace_is_whole_has_an_open_batch_and_can_be_forgotten():
         return graph.forward
 
     x = torch.ones(3, 2)
-    with private.tracing_whole(function, backend, [x], gaps := private.Gaps()) as traced:
+    with private.tracing_whole(function, backend, [x], gaps := private.Gaps(), True) as traced:
         traced(layer, x)
     assert facts == {"held": 2, "sizes": (3, 14), "effects": (True, True)}
     assert nn.Linear.forward in [method for method, *_ in gaps.state()[0]]
