@@ -1,4 +1,4 @@
-"""Label pictures with a trained model.
+"""Label pictures or texts with a trained model.
 
     zoo predict ckpt=runs/first input=new-photos/ out=preds
     zoo predict model=resnet18 weights=pretrained input='photos/**/*.jpg'
@@ -6,7 +6,8 @@
 ckpt=PATH              a run folder or checkpoint, or a folder of folds to average
 model=NAME weights=W   in place of ckpt: pretrained, hf:owner/name or a file
 model.OPTION=VALUE     an option of the model, such as model.width=0.5
-input=PATH             a file, a folder or a glob, or several of those between commas
+input=PATH             a file, a folder or a glob, or several of those between commas;
+                       for a classifier of texts, a file of lines, a table or a folder
 out=PATH               a folder for predictions.csv, or a .csv file; without it, only the terminal
 top_k=5                labels a picture in the CSV file
 probabilities=true     a column for each class or tag

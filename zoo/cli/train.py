@@ -5,6 +5,7 @@
   zoo train model=resnet50 weights=pretrained frozen_bn=true data.root=photos/
   zoo train model=resnet18 task=multilabel data.root=posters/ data.label_column=genres
   zoo train model=qrnn data.root=corpus.txt
+  zoo train model=qrnn task=text_classification data.root=reviews.csv
   zoo train resume=runs/first
   zoo train --multirun model=resnet18 optim.lr=0.001,0.003
   zoo train --config-dir conf experiment=mine

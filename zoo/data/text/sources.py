@@ -150,8 +150,8 @@ def _read_table(
     path: Path, options: LabelledTextOptions, run: Mapping[str, Any]
 ) -> tuple[Table, LabelledTextOptions]:
     """The table, and `options` with the columns that the `run` named, where it has those too."""
-    named = {key: getattr(options, key) or run.get(key) for key in ("text_column", "label_column")}
-    named = {key: name for key, name in named.items() if isinstance(name, str)}
+    given = {key: getattr(options, key) or run.get(key) for key in ("text_column", "label_column")}
+    named = {key: name for key, name in given.items() if isinstance(name, str)}
     table = read_table(path, options.encoding, [*_TEXT_HEADINGS, *named.values()])
     if not table.lines:
         raise UserError(f"{path} has no rows of texts.")
