@@ -1,5 +1,5 @@
 # @package _global_
-# ResNet-18 on CIFAR-10 in a few seconds of one GPU. It validates once, at the end.
+# A short run of ResNet-18 on CIFAR-10. It validates once, at the end.
 defaults:
   - override /recipe: small
   - override /model: resnet18
