@@ -281,7 +281,7 @@ def test_the_trial_of_a_run_blames_only_the_users_code_and_leaves_no_trace(
     run, graphs = [*own, *options, "trainer.max_steps=1"], []
     assert train(*run, "out=a") == 0
     monkeypatch.setattr(Task, "_graphed", True)
-    with after_batch(1, lambda task: graphs.append(task.recipe.cuda_graph)):
+    with after_batch(1, lambda task: graphs.append(task._captures_loss)):
         assert train(*run, "out=b") == 0
     assert graphs == [graphed]
     assert_same_run(B, A)
