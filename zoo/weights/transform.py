@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from zoo.errors import UserError
 from zoo.models.qrnn_classifier import PADDING, QRNNClassifier
 from zoo.pictures import decode, load_picture
-from zoo.weights.preprocess import preprocess
+from zoo.weights.evaluation_view import preprocess
 from zoo.weights.preprocessing import Preprocessing
 from zoo.weights.vocabulary import Vocabulary
 

@@ -29,7 +29,7 @@ from zoo.data.images.pipeline.nvjpeg import Backend, Unavailable
 from zoo.errors import UserError
 from zoo.ops.runtime.capture import CAPTURE_LOCK
 from zoo.pictures import load_picture
-from zoo.weights.preprocess import preprocess
+from zoo.weights.evaluation_view import preprocess
 from zoo.weights.preprocessing import Preprocessing
 
 PLAIN_JPEGS = 22

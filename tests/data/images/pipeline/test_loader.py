@@ -20,7 +20,7 @@ from zoo.data.images.pipeline.reading import Reader
 from zoo.errors import UserError
 from zoo.ops import kernels
 from zoo.pictures import load_picture
-from zoo.weights.preprocess import preprocess
+from zoo.weights.evaluation_view import preprocess
 from zoo.weights.preprocessing import Preprocessing
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec", "ignore:.*returned `None`")

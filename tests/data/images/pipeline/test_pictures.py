@@ -12,7 +12,7 @@ from torchvision import transforms
 
 from tests.data.photos import photo, save
 from zoo.pictures import UnreadablePicture, decode, load_picture, open_picture
-from zoo.weights.preprocess import preprocess
+from zoo.weights.evaluation_view import preprocess
 from zoo.weights.preprocessing import Preprocessing
 
 # How a camera held each way stores the upright picture.

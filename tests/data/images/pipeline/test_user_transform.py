@@ -11,7 +11,7 @@ from tests.data.photos import assert_same, class_folders, epoch, photo
 from zoo.data.images import ImageData
 from zoo.data.images.pipeline.user_transform import UserTransform
 from zoo.errors import UserError
-from zoo.weights.preprocess import centre_view
+from zoo.weights.evaluation_view import centre_view
 from zoo.weights.preprocessing import Preprocessing
 
 STEPS = Preprocessing((24, 32), 28)

@@ -34,7 +34,7 @@ from zoo.ops.image.recolour import recolour_
 from zoo.ops.image.resize import SUPPORTS, resize
 from zoo.ops.runtime.backend import use_kernels
 from zoo.ops.runtime.capture import CAPTURE_LOCK
-from zoo.weights.preprocess import window
+from zoo.weights.evaluation_view import window
 from zoo.weights.preprocessing import Preprocessing
 
 # From this many workers on, Pillow keeps up with the hybrid backend, and leaves the GPU alone.

@@ -13,7 +13,7 @@ from io import BytesIO
 from typing import NamedTuple
 
 from zoo.pictures import UnreadablePicture, decode, open_stream, orientation
-from zoo.weights.preprocess import MAX_ASPECT
+from zoo.weights.evaluation_view import MAX_ASPECT
 
 _MIN_SIDE, _MAX_SIDE = 64, 8192
 # Every worker holds a batch of files.

@@ -19,7 +19,7 @@ from zoo.data.images.pipeline.transfer import upload
 from zoo.data.images.pipeline.workers import Workers
 from zoo.data.randomness import derive, uniform
 from zoo.ops.image.crop_resize import crop_resize
-from zoo.weights.preprocess import normalisation
+from zoo.weights.evaluation_view import normalisation
 from zoo.weights.preprocessing import Preprocessing
 
 

@@ -22,7 +22,7 @@ from zoo.data.images.pipeline.pictures import open_sample, some_sizes
 from zoo.data.images.pipeline.user_transform import UserTransform, generators_kept
 from zoo.data.images.sources.splits import ArraySplit, EncodedSplit, Split
 from zoo.pictures import PixelOptions, UnreadablePicture, decode
-from zoo.weights.preprocess import centre_view
+from zoo.weights.evaluation_view import centre_view
 from zoo.weights.preprocessing import Preprocessing
 
 _MAX_STAND_INS = 1000

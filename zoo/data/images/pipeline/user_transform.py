@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from zoo.errors import UserError
-from zoo.weights.preprocess import centre_view
+from zoo.weights.evaluation_view import centre_view
 from zoo.weights.preprocessing import Preprocessing
 
 _PROBES = 16
