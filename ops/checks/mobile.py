@@ -44,9 +44,9 @@ def _depthwise(x: Tensor, weight: Tensor, *norms: Norm, stride: int, kind: Activ
 
 
 def _offered(x: Tensor, weight: Tensor, norm: Norm, kind: Activation = NONE) -> Pending:
-    """A value that comes with its moments and a stand-in for its slopes."""
+    """A value that comes with its moments and a stand-in for its `dx_terms`."""
     z = depthwise_pending(pending(x), weight, 1, norm)
-    return Pending(z.x, z.width, z.norms, kind, z.sums, z.slopes)
+    return Pending(z.x, z.width, z.norms, kind, z.sums, z.dx_terms)
 
 
 def _deferred(x: Tensor, weight: Tensor, *norms: Norm, reader: str) -> list[Tensor]:
@@ -141,7 +141,7 @@ CASES = [
     ),
     *(
         _spread(
-            f"deferred_slopes {reader}",
+            f"deferred_dx_terms {reader}",
             partial(_deferred, reader=reader),
             maps(width),
             (width,) * count,

@@ -22,7 +22,7 @@ from zoo.ops.image.layout import (
     trim_channels,
     wants_gradient,
 )
-from zoo.ops.image.norm import add_slabs, coefficients
+from zoo.ops.image.norm import add_partials, coefficients
 from zoo.ops.image.norm_act import backward_kernel, settle
 from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.image.window import Window
@@ -222,11 +222,11 @@ def _through_relu(dy: Tensor, y: Tensor, summed: bool) -> tuple[Tensor, Tensor |
         dx=[gated],
         x_is_output=True,
         sums=sums,
-        slabs=len(sums),
+        partials=len(sums),
         rows=pixels(y),
         channels=y.shape[1],
     )
-    return gated, add_slabs(sums)[0]
+    return gated, add_partials(sums)[0]
 
 
 class _Convolve(torch.autograd.Function):

@@ -19,16 +19,16 @@ from zoo.ops.image.layout import (
 )
 from zoo.ops.image.norm import (
     Spans,
-    add_slabs,
+    add_partials,
     coefficients,
+    dx_terms_from,
     learned,
-    new_slopes,
+    new_dx_terms,
     parameter_gradients,
     parameters_of,
-    slopes_from,
     spans_of,
 )
-from zoo.ops.image.norm_act import finish_gradient, forward_kernel, reads_input, take_slopes
+from zoo.ops.image.norm_act import finish_gradient, forward_kernel, reads_input, take_dx_terms
 from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.runtime import side_stream
 from zoo.ops.runtime.autograd import first_order
@@ -123,33 +123,33 @@ def _run(
     if training and not pending:
         output_affine = coefficients([result])
     spans, offers = spans_of([source]), pending and training and not torch.compiler.is_compiling()
-    defers = spans.any_training and source.slopes is not None
+    defers = spans.any_training and source.dx_terms is not None
     (weight,), join = side_stream.awaited((weight,))
     call = _DepthwiseCall(
         geometry, spans, spans_of([result]), activation, finished, defers, offers, join
     )
     y, *stand_in = _Depthwise.apply(
-        call, z, affine, output_affine, x, source.slopes if defers else None, weight, *parameters
+        call, z, affine, output_affine, x, source.dx_terms if defers else None, weight, *parameters
     )
     return Pending(y, width, norms, activation, sums, *stand_in) if pending else Pending(y, width)
 
 
 def _geometry(x: Tensor, weight: Tensor, stride: int, activation: Activation) -> dict[str, int]:
-    """Both kernels' numbers. The channels are cut into equal chunks, whose slabs fill the GPU."""
+    """Both kernels' numbers. The channels are cut into equal chunks, whose blocks fill the GPU."""
     (images, channels, height, width), (filters, _, _, size) = x.shape, weight.shape
     threads = channels // 2 if size == 3 and x.element_size() == 2 else channels
     chunks = (threads + _MOST_LANES - 1) // _MOST_LANES
     lanes = threads if chunks == 1 else padded((threads + chunks - 1) // chunks)
     # Whole warps, where few lanes then idle: a warp on two ranges takes both of their branches.
     lanes += -lanes % 32 if -lanes % 32 <= lanes // 7 else 0
-    slabs = max(1, min(multiprocessors(x.device) // chunks, pixels(x) // 32))
+    partials = max(1, min(multiprocessors(x.device) // chunks, pixels(x) // 32))
     maps = {"images": images, "height": height, "width": width, "activation": activation.value}
     taps = {"filters": filters, "size": size, "stride": stride}
-    return {**maps, **taps, "lanes": lanes, "slabs": slabs}
+    return {**maps, **taps, "lanes": lanes, "partials": partials}
 
 
 def _new_sums(x: Tensor, geometry: dict[str, int]) -> Tensor:
-    return x.new_empty((geometry["slabs"], 2, x.shape[1]), dtype=torch.float64)
+    return x.new_empty((geometry["partials"], 2, x.shape[1]), dtype=torch.float64)
 
 
 class _DepthwiseCall(NamedTuple):
@@ -158,8 +158,8 @@ class _DepthwiseCall(NamedTuple):
     output_spans: Spans
     output_activation: Activation
     finished: bool
-    defers: bool  # The producer of x applies the first norm's slopes.
-    offers: bool  # The reader of z may leave its slopes to this op.
+    defers: bool  # The producer of x applies the first norm's `dx_terms`.
+    offers: bool  # The reader of z may leave its `dx_terms` to this op.
     join: Node | None  # Where the weight's gradient waits for the second stream.
 
 
@@ -177,7 +177,7 @@ class _Depthwise(torch.autograd.Function):
         affine: Tensor | None,
         output_affine: Tensor | None,
         x: Tensor,
-        slopes: Tensor | None,
+        dx_terms: Tensor | None,
         weight: Tensor,
         *parameters: Tensor | None,
     ) -> tuple[Tensor, ...]:
@@ -189,7 +189,7 @@ class _Depthwise(torch.autograd.Function):
         ctx.save_for_backward(x, weight, kept, affine, output_affine)
         if call.offers:
             ctx.set_materialize_grads(False)
-            return z.detach(), new_slopes(z)
+            return z.detach(), new_dx_terms(z)
         if call.finished:
             return (z.detach(),)
         y = new_images(z)
@@ -206,26 +206,26 @@ class _Depthwise(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(
-        ctx: Any, dy: Tensor, given_slopes: Tensor | None = None
+        ctx: Any, dy: Tensor, given_dx_terms: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:
         x, weight, z, affine, output_affine = ctx.saved_tensors
         geometry, spans, output_spans, activation, _, defers, offers, join = ctx.call
-        slopes = output_slopes = None
+        dx_terms = output_dx_terms = None
         if output_spans.any_training or any(ctx.output_needed):
-            output_slopes = take_slopes(dy, z, None, output_affine, output_spans, activation)
+            output_dx_terms = take_dx_terms(dy, z, None, output_affine, output_spans, activation)
         summed = spans.any_training or any(ctx.needed)
         dx, sums = new_images(x), _new_sums(x, geometry)
         weight_sums = sums.new_empty((sums.shape[0], x.shape[1], *weight.shape[1:]))
         _backward(
             x.dtype,
             dy=dy,
-            z=None if offers and given_slopes is None else z,
+            z=None if offers and given_dx_terms is None else z,
             x=x,
             dx=dx,
             weight=weight,
             affine=affine,
             output_affine=output_affine,
-            output_slopes=output_slopes if output_spans.any_training else given_slopes,
+            output_dx_terms=output_dx_terms if output_spans.any_training else given_dx_terms,
             sums=sums if summed else None,
             weight_sums=weight_sums,
             output_activation=activation.value,
@@ -233,12 +233,12 @@ class _Depthwise(torch.autograd.Function):
             **geometry,
         )
         dweight = weight.new_empty(weight_sums.shape[1:])
-        side_stream.run(lambda: add_slabs(weight_sums, dweight), [weight_sums, dweight], join)
+        side_stream.run(lambda: add_partials(weight_sums, dweight), [weight_sums, dweight], join)
         if summed:
-            slopes = slopes_from(sums, affine, spans)
-        if slopes is not None and spans.any_training and not defers:
-            dx = finish_gradient(dx, x, slopes, affine)
-        first = parameter_gradients(slopes, spans, ctx.needed)
-        second = parameter_gradients(output_slopes, output_spans, ctx.output_needed)
-        gradients = dx, slopes if defers else None, dweight[: weight.shape[0]]
+            dx_terms = dx_terms_from(sums, affine, spans)
+        if dx_terms is not None and spans.any_training and not defers:
+            dx = finish_gradient(dx, x, dx_terms, affine)
+        first = parameter_gradients(dx_terms, spans, ctx.needed)
+        second = parameter_gradients(output_dx_terms, output_spans, ctx.output_needed)
+        gradients = dx, dx_terms if defers else None, dweight[: weight.shape[0]]
         return None, None, None, None, *gradients, *first, *second

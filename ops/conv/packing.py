@@ -98,13 +98,13 @@ def unpack(
     dtype: torch.dtype,
     affine: Tensor | None = None,
 ) -> None:
-    """Fill the weights' gradients from the dense weight's, or from (slabs, N, K) terms of that."""
-    slabs = gradient.shape[0] if gradient.dim() == 3 else 0
+    """Fill the weights' gradients from the dense weight's, or from its (P, N, K) partial sums."""
+    partials = gradient.shape[0] if gradient.dim() == 3 else 0
     _pack(
         dtype,
         packed_gradient=gradient,
         weight_gradients=parts,
-        slabs=slabs,
+        partials=partials,
         affine=affine,
         **layout,
     )

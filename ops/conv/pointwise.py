@@ -21,11 +21,11 @@ from zoo.ops.image.layout import new_images, pad_channels, pixels, require_like
 from zoo.ops.image.norm import (
     Spans,
     coefficients,
+    dx_terms_from,
     learned,
-    new_slopes,
+    new_dx_terms,
     parameter_gradients,
     parameters_of,
-    slopes_from,
     spans_of,
 )
 from zoo.ops.image.norm_act import finish_gradient, settle
@@ -42,7 +42,7 @@ def forward(x: Tensor, packed: Tensor, tiling: Tiling, **pending: Any) -> tuple[
     """The result and its moments."""
     outputs = packed.shape[0]
     y = new_images(x, outputs)
-    sums = x.new_empty((tiling.slabs, 2, outputs), dtype=torch.float64)
+    sums = x.new_empty((tiling.partials, 2, outputs), dtype=torch.float64)
     _forward(
         x.dtype, x=x, y=y, weight=packed, sums=sums, rows=pixels(x), **tiling._asdict(), **pending
     )
@@ -56,7 +56,7 @@ def backward(
     if addend is not None:
         addend = addend.contiguous(memory_format=torch.channels_last)
     dx = new_images(x) if addend is None else addend
-    weight_sums = x.new_empty((tiling.slabs, *packed.shape[:2]), dtype=torch.float32)
+    weight_sums = x.new_empty((tiling.partials, *packed.shape[:2]), dtype=torch.float32)
     _backward(
         x.dtype,
         dy=dy,
@@ -67,7 +67,7 @@ def backward(
         weight_sums=weight_sums,
         rows=pixels(x),
         tile=tiling.tile,
-        slabs=tiling.slabs,
+        partials=tiling.partials,
         **pending,
     )
     return dx, weight_sums
@@ -119,11 +119,11 @@ def convolve(
         join,
     )
     affine = coefficients([value]) if value.norms else None
-    y, sums, slopes, *view = _Pointwise.apply(
-        call, x, value.slopes, addend, affine, *parameters_of([value]), *weights
+    y, sums, dx_terms, *view = _Pointwise.apply(
+        call, x, value.dx_terms, addend, affine, *parameters_of([value]), *weights
     )
     again = view[0] if shares else settled if source.shared else None
-    return Pending(y, filters.outputs, norms, sums=sums, slopes=slopes, source=again)
+    return Pending(y, filters.outputs, norms, sums=sums, dx_terms=dx_terms, source=again)
 
 
 class _Call(NamedTuple):
@@ -147,7 +147,7 @@ class _Pointwise(torch.autograd.Function):
         ctx: Any,
         call: _Call,
         x: Tensor,
-        slopes: Tensor | None,
+        dx_terms: Tensor | None,
         addend: Tensor | None,
         affine: Tensor | None,
         *parameters: Any,
@@ -166,11 +166,11 @@ class _Pointwise(torch.autograd.Function):
             activation=call.activation.value,
         )
         ctx.call, ctx.learned = call, learned(parameters[:count])
-        ctx.hands_slopes = slopes is not None
+        ctx.hands_dx_terms = dx_terms is not None
         ctx.save_for_backward(x, y, settled, packed, affine, *weights)
         ctx.mark_non_differentiable(sums)
         ctx.set_materialize_grads(False)
-        results = (y, sums, new_slopes(y))
+        results = (y, sums, new_dx_terms(y))
         return (*results, x if settled is None else settled) if call.shares_input else results
 
     @staticmethod
@@ -179,21 +179,21 @@ class _Pointwise(torch.autograd.Function):
         ctx: Any,
         dy: Tensor | None,
         _: None,
-        output_slopes: Tensor | None,
+        output_dx_terms: Tensor | None,
         others: Tensor | None = None,
     ) -> tuple[Tensor | None, ...]:
         x, y, settled, packed, affine, *weights = ctx.saved_tensors
-        call, sums, slopes = ctx.call, None, None
+        call, sums, dx_terms = ctx.call, None, None
         if affine is not None:
-            sums = x.new_empty((call.backward.slabs, 2, x.shape[1]), dtype=torch.float64)
+            sums = x.new_empty((call.backward.partials, 2, x.shape[1]), dtype=torch.float64)
         masked, weight_sums = backward(
             torch.zeros_like(y) if dy is None else dy,
             x,
             packed,
             call.backward,
             others,
-            y=None if output_slopes is None else y,
-            slopes=output_slopes,
+            y=None if output_dx_terms is None else y,
+            dx_terms=output_dx_terms,
             settled=settled,
             affine=affine,
             sums=sums,
@@ -201,18 +201,18 @@ class _Pointwise(torch.autograd.Function):
         )
         dx = masked
         if sums is not None:
-            slopes = slopes_from(sums, affine, call.spans)
-            if not ctx.hands_slopes:
-                dx = finish_gradient(masked, x, slopes, affine)
+            dx_terms = dx_terms_from(sums, affine, call.spans)
+            if not ctx.hands_dx_terms:
+                dx = finish_gradient(masked, x, dx_terms, affine)
         gradients: list[Any] = [None] * len(weights)
         if dy is not None and any(learned(weights)):
             gradients = weight_gradients(x, weight_sums, weights, call.layout, call.join)
         return (
             None,
             dx,
-            slopes if ctx.hands_slopes else None,
+            dx_terms if ctx.hands_dx_terms else None,
             None if settled is None else masked,
             None,
-            *parameter_gradients(slopes, call.spans, ctx.learned),
+            *parameter_gradients(dx_terms, call.spans, ctx.learned),
             *gradients,
         )

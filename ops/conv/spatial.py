@@ -13,7 +13,7 @@ from torch import Tensor
 from zoo.ops.conv import tiles
 from zoo.ops.image.layout import new_images, new_sums, padded, pixels
 from zoo.ops.image.max_pool import unpool_kernel
-from zoo.ops.image.norm import add_slabs
+from zoo.ops.image.norm import add_partials
 from zoo.ops.image.norm_act import backward_kernel, new_mask
 from zoo.ops.image.window import make_window
 from zoo.ops.runtime.binding import Kernel, multiprocessors
@@ -59,15 +59,15 @@ def _sizes(x: Tensor) -> dict[str, Any]:
     return {"images": x.shape[0], "height": x.shape[2], "width": x.shape[3]}
 
 
-def _slabs(x: Tensor, outputs: int) -> int:
+def _partials(x: Tensor, outputs: int) -> int:
     steps = len(x) * _count(x.shape[3], _STRIP) * (_count(x.shape[2], 2) + 1)
     most = 2 * multiprocessors(x.device) // _count(outputs, _DEPTH)
     return max(1, min(most, steps // _FEWEST_STEPS))
 
 
 def _launch(x: Tensor, weight: Tensor, y: Tensor, **options: Any) -> Tensor:
-    slabs, weight = _slabs(x, y.shape[1]), weight.permute(0, 2, 3, 1)
-    _forward(x.dtype, x=x, y=y, weight=weight, slabs=slabs, **_sizes(x), **options)
+    partials, weight = _partials(x, y.shape[1]), weight.permute(0, 2, 3, 1)
+    _forward(x.dtype, x=x, y=y, weight=weight, partials=partials, **_sizes(x), **options)
     return y
 
 
@@ -75,7 +75,7 @@ def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, moments: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """The result, and its moments if they are wanted. A `bias` brings a ReLU."""
-    shape = (_slabs(x, len(weight)), 2, len(weight))
+    shape = (_partials(x, len(weight)), 2, len(weight))
     sums = x.new_empty(shape, dtype=torch.float64) if moments else None
     return _launch(x, weight, new_images(x, len(weight)), bias=bias, sums=sums), sums
 
@@ -100,9 +100,9 @@ def unpool(
     channels, totals = dy.shape[1], None
     if summed:
         sums = new_sums(dy, channels)
-        shape = {"slabs": len(sums), "rows": pixels(dy), "channels": channels}
+        shape = {"partials": len(sums), "rows": pixels(dy), "channels": channels}
         backward_kernel(dy.dtype, dy=[dy], mask=mask, sums=sums, **shape)
-        totals = add_slabs(sums)[0]
+        totals = add_partials(sums)[0]
     spread = new_images(x, channels)
     unpool_kernel(dy.dtype, dy=dy, dx=[spread], taps=taps, **POOL.fields(x, list(dy.shape[2:])))
     return spread, totals
@@ -113,11 +113,11 @@ def input_gradient(dy: Tensor, weight: Tensor) -> Tensor:
 
 
 def weight_sums(dy: Tensor, x: Tensor) -> Tensor:
-    """The (slabs, outputs, taps) terms of the dense weight's gradient."""
+    """The (partials, outputs, taps) terms of the dense weight's gradient."""
     (images, inputs, height, width), outputs = x.shape, dy.shape[1]
     chunks = _count(images * (height + 1) * (width + 1), _CHUNK)
     most = multiprocessors(x.device) // (_count(inputs, _DEPTH) * _count(outputs, _DEPTH))
-    slabs = max(1, min(most, chunks // _FEWEST_CHUNKS))
-    sums = x.new_empty((slabs, outputs, 9 * inputs), dtype=torch.float32)
-    _backward(x.dtype, dy=dy, x=x, weight_sums=sums, slabs=slabs, **_sizes(x))
+    partials = max(1, min(most, chunks // _FEWEST_CHUNKS))
+    sums = x.new_empty((partials, outputs, 9 * inputs), dtype=torch.float32)
+    _backward(x.dtype, dy=dy, x=x, weight_sums=sums, partials=partials, **_sizes(x))
     return sums

@@ -16,11 +16,11 @@ from zoo.ops.image.layout import new_channels_last, padded, wants_gradient
 from zoo.ops.image.norm import (
     Spans,
     coefficients,
+    dx_terms_from,
     learned,
-    new_slopes,
+    new_dx_terms,
     parameter_gradients,
     parameters_of,
-    slopes_from,
     spans_of,
 )
 from zoo.ops.image.pending import Norm, Pending
@@ -134,7 +134,7 @@ def _plan(x: Tensor, filters: Filters, window: Window | None, *parameters: Tenso
 
 
 def _blocks(x: Tensor, fields: dict[str, Any], each: int) -> tuple[int, int]:
-    """The blocks that fill the GPU once, at `each` to a multiprocessor, and their slabs of sums."""
+    """The blocks that fill the GPU once, at `each` to a multiprocessor, and their partial sums."""
     strips, most = fields["images"] * fields["strips"], each * multiprocessors(x.device)
     # No block then starts on two strips.
     even = most // strips * strips
@@ -144,7 +144,7 @@ def _blocks(x: Tensor, fields: dict[str, Any], each: int) -> tuple[int, int]:
 
 
 class _Stem(torch.autograd.Function):
-    """Gives the result, and with its moments a stand-in for the slopes."""
+    """Gives the result, and with its moments a stand-in for `dx_terms`."""
 
     @staticmethod
     def forward(
@@ -158,8 +158,8 @@ class _Stem(torch.autograd.Function):
         fields, channels = call.fields, padded(len(weight))
         taps_across, fresh = fields["taps_across"], 2 * fields["stride"]
         y = new_channels_last((len(x), channels, *fields["output_size"]), call.dtype, x.device)
-        blocks, slabs = _blocks(x, fields, 3 if taps_across == 7 or fields["groups"] == 4 else 4)
-        sums = y.new_empty((slabs, 2, channels), dtype=torch.float64) if call.moments else None
+        blocks, partials = _blocks(x, fields, 3 if taps_across == 7 or fields["groups"] == 4 else 4)
+        sums = y.new_empty((partials, 2, channels), dtype=torch.float64) if call.moments else None
         lines = taps = None
         if call.differentiable:
             steps = fields["steps"] + -(-(taps_across - fields["stride"]) // fresh)
@@ -189,28 +189,28 @@ class _Stem(torch.autograd.Function):
         if sums is None:
             return (y,)
         ctx.mark_non_differentiable(sums)
-        return y, sums, new_slopes(y)
+        return y, sums, new_dx_terms(y)
 
     @staticmethod
     @first_order
     def backward(
-        ctx: Any, dy: Tensor | None, _: None = None, given_slopes: Tensor | None = None
+        ctx: Any, dy: Tensor | None, _: None = None, given_dx_terms: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:
         if dy is None:
             return (None,) * (4 + len(ctx.needed))
         weight, lines, taps, affine = ctx.saved_tensors
         call, (filters, inputs, size, _) = ctx.call, weight.shape
         groups = call.fields["groups"]
-        blocks, slabs = _blocks(dy, call.fields, 2 if size == 7 or groups == 4 else 4)
-        terms = dy.new_empty((slabs, 16 * groups, size, size + 1, 4), dtype=torch.float32)
-        sums = slopes = None
+        blocks, partials = _blocks(dy, call.fields, 2 if size == 7 or groups == 4 else 4)
+        terms = dy.new_empty((partials, 16 * groups, size, size + 1, 4), dtype=torch.float32)
+        sums = dx_terms = None
         if any(ctx.needed):
-            sums = dy.new_empty((slabs, 2, dy.shape[1]), dtype=torch.float64)
+            sums = dy.new_empty((partials, 2, dy.shape[1]), dtype=torch.float64)
         _backward(
             dy.dtype,
             dy=dy,
             weight=weight.float(),
-            slopes=given_slopes,
+            dx_terms=given_dx_terms,
             lines=lines,
             taps=taps,
             affine=affine,
@@ -223,6 +223,6 @@ class _Stem(torch.autograd.Function):
         gradient = torch.empty_like(weight)
         gradient.copy_(terms.sum(0)[:filters, :, :size, :inputs].permute(0, 3, 1, 2))
         if sums is not None:
-            slopes = slopes_from(sums, affine, call.spans)
-        others = parameter_gradients(slopes, call.spans, ctx.needed) if call.spans else []
+            dx_terms = dx_terms_from(sums, affine, call.spans)
+        others = parameter_gradients(dx_terms, call.spans, ctx.needed) if call.spans else []
         return None, None, None, gradient, *others

@@ -19,7 +19,7 @@ class Tiling(NamedTuple):
     """The fields of those names in the kernels' parameters."""
 
     tile: list[int]
-    slabs: int
+    partials: int
     stages: int = 2
 
 
@@ -30,7 +30,7 @@ def available(x: Tensor) -> bool:
     return binding._properties(x.device)[1] == 9
 
 
-def _slabs(x: Tensor, height: int, columns: int, blocks: int) -> int:
+def _partials(x: Tensor, height: int, columns: int, blocks: int) -> int:
     """The fewest that fill the GPU and finish as soon."""
     tiles = -(-pixels(x) // height)
     most = max(1, blocks * binding._properties(x.device)[0] // columns)
@@ -56,7 +56,7 @@ def forward_tiling(x: Tensor, outputs: int, adds: bool) -> Tiling:
     lines = stages * height * (1 + adds) + min(stages, -(-inputs // _CHUNK)) * width
     elements = height * (width + 8) + lines * (_CHUNK + 8)
     blocks = min(blocks, _SHARED_BYTES // (elements * x.element_size()))
-    return Tiling(tile, _slabs(x, height, -(-outputs // width), blocks), stages)
+    return Tiling(tile, _partials(x, height, -(-outputs // width), blocks), stages)
 
 
 def backward_tiling(x: Tensor, outputs: int, pending: bool) -> Tiling | None:
@@ -74,4 +74,4 @@ def backward_tiling(x: Tensor, outputs: int, pending: bool) -> Tiling | None:
         tile = [32, 512, 64, 256]
     else:
         return None
-    return Tiling(tile, _slabs(x, tile[0], -(-inputs // tile[2]), blocks))
+    return Tiling(tile, _partials(x, tile[0], -(-inputs // tile[2]), blocks))

@@ -172,7 +172,7 @@ struct Ring {
     int most;
     cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, context.device);
     const int warps = lesser(Threads / 32, most / (Stages * kBytes));
-    const dim3 grid(ceil_div(p.x.channels, p.lanes * N), p.slabs);
+    const dim3 grid(ceil_div(p.x.channels, p.lanes * N), p.partials);
     const int bytes = greater(warps * Stages * kBytes, term_bytes * (Threads + 1));
     launch_with_memory(kernel, grid, dim3(p.lanes, warps * 32 / p.lanes), bytes, context, p);
   }

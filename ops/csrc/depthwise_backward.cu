@@ -14,9 +14,9 @@ struct DepthwiseBackwardParams {
   const float* weight;
   const float* affine;
   const float* output_affine;
-  const float* output_slopes;
+  const float* output_dx_terms;
   double* sums;
-  double* weight_sums;  // (slabs, channels, size, size)
+  double* weight_sums;  // (partials, channels, size, size)
   AnyActivation activation;
   AnyActivation output_activation;
   int images;
@@ -26,7 +26,7 @@ struct DepthwiseBackwardParams {
   int size;
   int stride;
   int lanes;
-  int slabs;
+  int partials;
   bool scale_dx;  // Otherwise dx is the gradient of the first norm's output.
 };
 
@@ -58,12 +58,12 @@ __global__ void __launch_bounds__(BackwardRing<T, K, S>::kThreads, 1)
   const Coefficients<N> scale(p.affine, kScale, channels, channel, 1.f);
   const Coefficients<N> shift(p.affine, kShift, channels, channel);
   const Coefficients<N> mean(p.affine, kMean, channels, channel);
-  const Coefficients<N> gain(p.output_slopes ? p.output_slopes : p.output_affine,
-                             p.output_slopes ? int{kGradientScale} : int{kScale}, channels, channel,
-                             1.f);
+  const Coefficients<N> gain(p.output_dx_terms ? p.output_dx_terms : p.output_affine,
+                             p.output_dx_terms ? int{kGradientScale} : int{kScale}, channels,
+                             channel, 1.f);
   const Coefficients<N> lift(p.output_affine, kShift, channels, channel);
-  const Coefficients<N> slope(p.output_slopes, kSlope, channels, channel);
-  const Coefficients<N> offset(p.output_slopes, kOffset, channels, channel);
+  const Coefficients<N> slope(p.output_dx_terms, kSlope, channels, channel);
+  const Coefficients<N> offset(p.output_dx_terms, kOffset, channels, channel);
   float taps[G::kTaps][N], tap_sums[G::kTaps][N] = {}, sums[N] = {}, products[N] = {};
   load_filters(taps, p.weight, channel, p.filters);
 

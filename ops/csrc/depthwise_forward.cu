@@ -21,7 +21,7 @@ struct DepthwiseParams {
   int size;
   int stride;
   int lanes;  // A block's threads along the channels.
-  int slabs;
+  int partials;
 };
 
 // A line brings the S lowest rows of its windows.

@@ -16,7 +16,7 @@ struct ExciteParams {
   RowsIn dy;
   RowsOut result;
   const float* affine;
-  const float* slopes;
+  const float* dx_terms;
   const float* gate;           // (images, channels)
   const float* gate_slope;     // The gate's derivative.
   const float* mean_gradient;  // (images, channels)
@@ -31,11 +31,11 @@ struct ExciteTotalsParams {
   const float* terms;
   const float* gate;
   const float* mean_gradient;
-  double* sums;  // (slabs, 2, channels)
+  double* sums;  // (partials, 2, channels)
   int images;
   int pixels;
   int channels;
-  int slabs;
+  int partials;
 };
 
 // With d for the activation's derivative and c for x − mean: the gradient of the gate's input, and
@@ -170,7 +170,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     excite_backward_kernel(const __grid_constant__ ExciteParams p) {
   walk_segments<T, false>(p, [&](const Segment<T>& at) {
     const auto scale = at.by_channel(p.affine, kScale), shift = at.by_channel(p.affine, kShift);
-    const auto slope = at.by_channel(p.slopes, kSlope), offset = at.by_channel(p.slopes, kOffset);
+    const auto slope = at.by_channel(p.dx_terms, kSlope),
+               offset = at.by_channel(p.dx_terms, kOffset);
     const auto gate = at.by_image(p.gate), mean_gradient = at.by_image(p.mean_gradient);
     const auto dx = column<T>(p.result, at.channel);
     const float share = 1.f / p.pixels;
@@ -188,7 +189,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   });
 }
 
-// A thread takes one channel of one slab's images.
+// A thread takes one channel of one share of the images.
 __global__ void __launch_bounds__(kThreads) excite_totals_kernel(const ExciteTotalsParams p) {
   await_inputs();
   const int channel = blockIdx.x * kThreads + threadIdx.x;
@@ -236,7 +237,8 @@ void excite_backward(const ExciteParams& p, const Context& context) {
 
 template <typename>
 void excite_totals(const ExciteTotalsParams& p, const Context& context) {
-  launch(excite_totals_kernel, dim3(ceil_div(p.channels, kThreads), p.slabs), kThreads, context, p);
+  launch(excite_totals_kernel, dim3(ceil_div(p.channels, kThreads), p.partials), kThreads, context,
+         p);
 }
 
 ZOO_KERNEL(squeeze, ExciteParams)

@@ -285,7 +285,7 @@ class Accumulator {
 };
 
 // Adds up two values a channel over the threads that share a column of a tile, in a fixed order,
-// and writes the block's share of a (slabs, 2, channels) table. It overwrites the shared memory.
+// and writes the block's share of a (partials, 2, channels) table. It overwrites the shared memory.
 template <typename Layout, typename First, typename Second>
 __device__ __forceinline__ void store_tile_sums(double* sums, int channels, First first,
                                                 Second second) {

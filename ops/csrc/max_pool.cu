@@ -34,7 +34,7 @@ struct MaxUnpoolParams {
   RowsOut dx[kParts];
   const uint8_t* taps;
   const float* affine;
-  const float* slopes;
+  const float* dx_terms;
   int64_t images;
   int input_size[kParts];
   int output_size[kParts];
@@ -131,8 +131,8 @@ struct Unpooled {
 
   __device__ __forceinline__ Unpooled(const MaxUnpoolParams& p, int channel)
       : scale(coefficients(p.affine, kScale, p.dy.channels, channel, 1.f)),
-        slope(coefficients(Sloped ? p.slopes : nullptr, kSlope, p.dy.channels, channel)),
-        offset(coefficients(Sloped ? p.slopes : nullptr, kOffset, p.dy.channels, channel)) {}
+        slope(coefficients(Sloped ? p.dx_terms : nullptr, kSlope, p.dy.channels, channel)),
+        offset(coefficients(Sloped ? p.dx_terms : nullptr, kOffset, p.dy.channels, channel)) {}
 
   __device__ __forceinline__ Vector<T> operator()(float (&sums)[kLanes], const Vector<T>& x) const {
 #pragma unroll
@@ -255,12 +255,13 @@ void max_unpool(const MaxUnpoolParams& p, const Context& context) {
     if constexpr (K == 3 && S == 2) {
       const int corners[kParts] = {corners_of(p, 0), corners_of(p, 1)};
       const Tiling tiling = tile_pixels(p.dy.channels, p.images, corners, context);
-      const auto kernel = p.slopes ? corner_unpool_kernel<T, true> : corner_unpool_kernel<T, false>;
+      const auto kernel =
+          p.dx_terms ? corner_unpool_kernel<T, true> : corner_unpool_kernel<T, false>;
       launch(kernel, tiling.grid, tiling.block, context, p);
     } else {
       const Tiling tiling = tile_pixels(p.dy.channels, p.images, p.input_size, context, kStrip<S>);
       const auto kernel =
-          p.slopes ? max_unpool_kernel<T, K, S, true> : max_unpool_kernel<T, K, S, false>;
+          p.dx_terms ? max_unpool_kernel<T, K, S, true> : max_unpool_kernel<T, K, S, false>;
       launch(kernel, tiling.grid, tiling.block, context, p);
     }
   });

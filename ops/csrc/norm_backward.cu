@@ -15,17 +15,17 @@ struct BackwardParams {
   const uint8_t* mask;
   const float* affine;
   const float* addend_affine;
-  const float* slopes;
+  const float* dx_terms;
   const float* keep;
   double* sums;
   int64_t rows;
   int pixels;
   AnyActivation activations[kParts];  // To differentiate from x, where there is no mask.
   int channels;
-  int slabs;
+  int partials;
   bool x_is_output;  // x is the ReLU's output, and stands in for the mask.
   bool accumulates;  // dx is added to what is there.
-  bool unscaled;     // dx is g, for a producer that applies the slopes itself.
+  bool unscaled;     // dx is g, for a producer that applies `dx_terms` itself.
   int planes;
   int groups;
   int widths[kParts];
@@ -50,8 +50,8 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
   const Coefficient<F> second_scales(Sums || Sloped ? nullptr : p.addend_affine, kScale, p.channels,
                                      p.planes, 1.f);
   const auto mean = Coefficient<F>(Sums ? p.affine : nullptr, kMean, p.channels, 0).values;
-  const auto slope = Coefficient<F>(Sloped ? p.slopes : nullptr, kSlope, p.channels, 0).values;
-  const auto offset = Coefficient<F>(Sloped ? p.slopes : nullptr, kOffset, p.channels, 0).values;
+  const auto slope = Coefficient<F>(Sloped ? p.dx_terms : nullptr, kSlope, p.channels, 0).values;
+  const auto offset = Coefficient<F>(Sloped ? p.dx_terms : nullptr, kOffset, p.channels, 0).values;
   const auto shift = Coefficient<F>(kGeneral ? p.affine : nullptr, kShift, p.channels, 0).values;
   const int kind = kGeneral ? activation_of(p.activations, p.x) : kNoActivation;
   float sums[kLanes] = {}, products[kLanes] = {};
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
 
 template <typename T, Form F>
 auto choose_kernel(const BackwardParams& p) {
-  if (p.slopes) return backward_kernel<T, F, false, true, true>;
+  if (p.dx_terms) return backward_kernel<T, F, false, true, true>;
   if (!p.sums) return backward_kernel<T, F, false, true, false>;
   if (total_channels(p.dx)) return backward_kernel<T, F, true, true, false>;
   return backward_kernel<T, F, true, false, false>;
@@ -111,7 +111,7 @@ auto choose_kernel(const BackwardParams& p) {
 template <typename T>
 void norm_backward(const BackwardParams& p, const Context& context) {
   const int channels = greater(p.channels, total_channels(p.dy));
-  Tiling tiling = p.sums ? tile(channels, kReductionColumns, p.slabs)
+  Tiling tiling = p.sums ? tile(channels, kReductionColumns, p.partials)
                          : tile_rows(channels, p.rows, kRowUnroll<T>, context);
   auto kernel = choose_kernel<T, Form::kRows>(p);
   bool general = p.keep || p.accumulates;
@@ -120,7 +120,7 @@ void norm_backward(const BackwardParams& p, const Context& context) {
   if (p.planes) kernel = backward_kernel<T, Form::kPlanes, false, true, false>;
   if (p.groups) {
     kernel = choose_kernel<T, Form::kPermuted>(p);
-    tiling = tile(channels, kThreads, p.sums ? p.slabs : 2 * context.multiprocessors);
+    tiling = tile(channels, kThreads, p.sums ? p.partials : 2 * context.multiprocessors);
   }
   launch(kernel, tiling.grid, tiling.block, context, p);
 }

@@ -11,15 +11,15 @@ struct MomentsParams {
   RowsOut copy;
   double* sums;
   int64_t rows;
-  int slabs;
+  int partials;
   int sum_channels;  // Of a wider table, which is filled from `start` on.
   int start;
 };
 
 // Norm i covers the channels from starts[i] on. Other channels pass through unchanged.
 struct CoefficientsParams {
-  const double* sums[kParts];  // (slabs, 2, sum_channels), with the norm's from sum_starts on.
-  int slabs[kParts];
+  const double* sums[kParts];  // (partials, 2, sum_channels), with the norm's from sum_starts on.
+  int partials[kParts];
   int sum_channels[kParts];
   int sum_starts[kParts];
   float* affine;
@@ -37,24 +37,24 @@ struct CoefficientsParams {
   int channels;
 };
 
-struct SlopesParams {
+struct DxTermsParams {
   const double* sums;  // Of dy and of dy·(x − mean).
   const float* affine;
   StridedIn onto;  // Another such table, whose slope and offset are added.
-  float* slopes;
+  float* dx_terms;
   int starts[kParts];
   int widths[kParts];
   bool training[kParts];
   int64_t rows;
   int channels;
-  int slabs;
+  int partials;
 };
 
 struct TotalsParams {
   const double* sums;
   float* totals;  // (2, channels)
   int channels;
-  int slabs;
+  int partials;
 };
 
 constexpr int kSlices = kThreads / kLanes;
@@ -95,15 +95,15 @@ __global__ void __launch_bounds__(kThreads, 2) moments_kernel(const MomentsParam
 __device__ __forceinline__ double2 plus(double2 a, double2 b) { return {a.x + b.x, a.y + b.y}; }
 
 // Both totals of this thread's channel. They are right where threadIdx.y is 0.
-__device__ __forceinline__ double2 add_slabs(const double* sums, int slabs, int channels,
-                                             int channel) {
+__device__ __forceinline__ double2 add_partials(const double* sums, int partials, int channels,
+                                                int channel) {
   __shared__ double2 slices[kSlices][kLanes];
   double2 total = {0, 0};
   if (channel < channels) {
 #pragma unroll 9
-    for (int slab = threadIdx.y; slab < slabs; slab += kSlices) {
-      total.x += sums[int64_t{slab} * 2 * channels + channel];
-      total.y += sums[(int64_t{slab} * 2 + 1) * channels + channel];
+    for (int partial = threadIdx.y; partial < partials; partial += kSlices) {
+      total.x += sums[int64_t{partial} * 2 * channels + channel];
+      total.y += sums[(int64_t{partial} * 2 + 1) * channels + channel];
     }
   }
   slices[threadIdx.y][threadIdx.x] = total;
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kThreads)
   const float old_variance = tracked ? p.running_vars[i][c] : 0.f;
   const int n = max(i, 0);
   const double2 total =
-      add_slabs(p.sums[n], i < 0 ? 0 : p.slabs[n], p.sum_channels[n], p.sum_starts[n] + c);
+      add_partials(p.sums[n], i < 0 ? 0 : p.partials[n], p.sum_channels[n], p.sum_starts[n] + c);
   if (threadIdx.y != 0 || channel >= p.channels) return;
 
   const bool training = owner && p.training[i];
@@ -167,7 +167,8 @@ __global__ void __launch_bounds__(kThreads)
   p.affine[kInverseDeviation * p.channels + channel] = inverse;
 }
 
-__global__ void __launch_bounds__(kThreads) slopes_kernel(const __grid_constant__ SlopesParams p) {
+__global__ void __launch_bounds__(kThreads)
+    dx_terms_kernel(const __grid_constant__ DxTermsParams p) {
   const int channel = blockIdx.x * kLanes + threadIdx.x, i = norm_of(p, channel);
   const double per_row = 1.0 / p.rows;
   await_inputs();
@@ -179,24 +180,24 @@ __global__ void __launch_bounds__(kThreads) slopes_kernel(const __grid_constant_
                                                : 0.f;
   };
   const float earlier_slope = earlier(kSlope), earlier_offset = earlier(kOffset);
-  const double2 total = add_slabs(p.sums, p.slabs, p.channels, channel);
+  const double2 total = add_partials(p.sums, p.partials, p.channels, channel);
   if (threadIdx.y != 0 || channel >= p.channels) return;
 
   const bool training = i >= 0 && p.training[i];
   const double share = scale * per_row;
   const float slope = training ? -share * inverse * inverse * total.y : 0.0;
-  p.slopes[kWeightGradient * p.channels + channel] = total.y * inverse;
-  p.slopes[kBiasGradient * p.channels + channel] = total.x;
-  p.slopes[kSlope * p.channels + channel] = earlier_slope + slope;
+  p.dx_terms[kWeightGradient * p.channels + channel] = total.y * inverse;
+  p.dx_terms[kBiasGradient * p.channels + channel] = total.x;
+  p.dx_terms[kSlope * p.channels + channel] = earlier_slope + slope;
   const double offset = training ? -share * total.x - slope * mean : 0.0;
-  p.slopes[kOffset * p.channels + channel] = earlier_offset + offset;
-  p.slopes[kGradientScale * p.channels + channel] = scale;
+  p.dx_terms[kOffset * p.channels + channel] = earlier_offset + offset;
+  p.dx_terms[kGradientScale * p.channels + channel] = scale;
 }
 
 __global__ void __launch_bounds__(kThreads) totals_kernel(const TotalsParams p) {
   await_inputs();
   const int channel = blockIdx.x * kLanes + threadIdx.x;
-  const double2 total = add_slabs(p.sums, p.slabs, p.channels, channel);
+  const double2 total = add_partials(p.sums, p.partials, p.channels, channel);
   if (threadIdx.y != 0 || channel >= p.channels) return;
   p.totals[channel] = total.x;
   p.totals[p.channels + channel] = total.y;
@@ -204,7 +205,7 @@ __global__ void __launch_bounds__(kThreads) totals_kernel(const TotalsParams p) 
 
 template <typename T>
 void norm_moments(const MomentsParams& p, const Context& context) {
-  const Tiling tiling = tile(total_channels(p.x), kReductionColumns, p.slabs);
+  const Tiling tiling = tile(total_channels(p.x), kReductionColumns, p.partials);
   const auto kernel = p.copy.data ? moments_kernel<T, true> : moments_kernel<T, false>;
   launch(kernel, tiling.grid, tiling.block, context, p);
 }
@@ -215,18 +216,18 @@ void norm_coefficients(const CoefficientsParams& p, const Context& context) {
 }
 
 template <typename>
-void norm_slopes(const SlopesParams& p, const Context& context) {
-  launch(slopes_kernel, ceil_div(p.channels, kLanes), dim3(kLanes, kSlices), context, p);
+void norm_dx_terms(const DxTermsParams& p, const Context& context) {
+  launch(dx_terms_kernel, ceil_div(p.channels, kLanes), dim3(kLanes, kSlices), context, p);
 }
 
 template <typename>
-void slab_totals(const TotalsParams& p, const Context& context) {
+void partial_totals(const TotalsParams& p, const Context& context) {
   launch(totals_kernel, ceil_div(p.channels, kLanes), dim3(kLanes, kSlices), context, p);
 }
 
 ZOO_KERNEL(norm_moments, MomentsParams)
 ZOO_KERNEL(norm_coefficients, CoefficientsParams)
-ZOO_KERNEL(norm_slopes, SlopesParams)
-ZOO_KERNEL(slab_totals, TotalsParams)
+ZOO_KERNEL(norm_dx_terms, DxTermsParams)
+ZOO_KERNEL(partial_totals, TotalsParams)
 
 }  // namespace zoo

@@ -24,7 +24,7 @@ struct PackParams {
   int patch[kParts];  // The size of the patches that the input was cut into.
   int copies;         // Of each filter, which give that many outputs side by side.
   int stride;         // Between those outputs.
-  int slabs;          // If given, the gradient is a sum of that many dense float32 matrices.
+  int partials;       // If given, the gradient is a sum of that many dense float32 matrices.
 };
 
 // Which filter of which weight a block takes. `part` is kParts for padding.
@@ -95,29 +95,30 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
   }
 }
 
-// A block takes some taps of one filter, and its rows of threads share the slabs. The next layer's
-// kernel needs whole multiprocessors and waits for it, so all of a sum's terms are in flight at
-// once.
-constexpr int kSlabThreads = 128, kMostSlices = 16, kInFlight = 9, kQuad = 4;
+// A block takes some taps of one filter, and its rows of threads share the partial sums. The next
+// layer's kernel needs whole multiprocessors and waits for it, so all of a sum's terms are in
+// flight at once.
+constexpr int kPartialThreads = 128, kMostSlices = 16, kInFlight = 9, kQuad = 4;
 
-__global__ void __launch_bounds__(kSlabThreads) slabs_kernel(const __grid_constant__ PackParams p) {
+__global__ void __launch_bounds__(kPartialThreads)
+    partials_kernel(const __grid_constant__ PackParams p) {
   const Filter filter(p);
   const int width = blockDim.x * kQuad, left = blockIdx.y * width, tap = left + threadIdx.x * kQuad;
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
   const auto terms = static_cast<const float*>(p.packed_gradient.data);
-  __shared__ float slices[kSlabThreads * kQuad];
+  __shared__ float slices[kPartialThreads * kQuad];
   await_inputs();
   if (filter.part == kParts) return;
   const float scale = filter.fold<float>(p);
   float sums[kQuad] = {};
-  for (int first = threadIdx.y; tap < taps_of(p) && first < p.slabs;
+  for (int first = threadIdx.y; tap < taps_of(p) && first < p.partials;
        first += kInFlight * blockDim.y) {
     Pack<float, kQuad> loaded[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int slab = first + i * blockDim.y;
-      const float* from = terms + index_of(p.packed_gradient, slab, filter.row, tap, 0);
-      if (slab < p.slabs) loaded[i] = Pack<float, kQuad>::load(from);
+      const int partial = first + i * blockDim.y;
+      const float* from = terms + index_of(p.packed_gradient, partial, filter.row, tap, 0);
+      if (partial < p.partials) loaded[i] = Pack<float, kQuad>::load(from);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight * kQuad; ++i) sums[i % kQuad] += loaded[i / kQuad][i % kQuad];
@@ -126,7 +127,7 @@ __global__ void __launch_bounds__(kSlabThreads) slabs_kernel(const __grid_consta
   for (int k = 0; k < kQuad; ++k) slices[thread * kQuad + k] = sums[k];
   __syncthreads();
   const StridedOut& to = p.weight_gradients[filter.part];
-  for (int i = thread; i < width && left + i < taps_of(p); i += kSlabThreads) {
+  for (int i = thread; i < width && left + i < taps_of(p); i += kPartialThreads) {
     const auto [tap_y, tap_x, channel] = pixel_at(left + i, p.packed_shape[3], p.packed_shape[1]);
     const int input = filter.input_of(p, channel);
     if (channel >= p.inputs || input < 0 || input >= p.inputs / p.groups) continue;
@@ -184,11 +185,11 @@ bool needs_only_a_cast(const Strided<Void> (&weights)[kParts], const PackParams&
 
 template <typename T>
 void pack_weights(const PackParams& p, const Context& context) {
-  if (p.slabs) {
-    dim3 block(kSlabThreads, 1);
-    while (block.y < kMostSlices && block.y * kInFlight < p.slabs) block.x /= 2, block.y *= 2;
+  if (p.partials) {
+    dim3 block(kPartialThreads, 1);
+    while (block.y < kMostSlices && block.y * kInFlight < p.partials) block.x /= 2, block.y *= 2;
     const dim3 grid(p.packed_shape[0], ceil_div(taps_of(p), block.x * kQuad));
-    return launch(slabs_kernel, grid, block, context, p);
+    return launch(partials_kernel, grid, block, context, p);
   }
   auto kernel = p.packed ? pack_kernel<T, false> : pack_kernel<T, true>;
   int work = taps_of(p);

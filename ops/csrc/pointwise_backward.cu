@@ -14,8 +14,8 @@ namespace zoo {
 
 struct PointwiseBackwardParams {
   RowsIn dy;
-  RowsIn y;          // Left out where dy is dz. With no slopes, a ReLU's result, which masks dy.
-  StridedIn slopes;  // Of the output's norm.
+  RowsIn y;  // Left out where dy is dz. With no `dx_terms`, a ReLU's result, which masks dy.
+  StridedIn dx_terms;  // Of the output's norm.
   RowsIn x;
   RowsIn settled;  // The activation's result, if the forward pass stored it.
   RowsIn addend;   // It may be dx itself.
@@ -23,10 +23,10 @@ struct PointwiseBackwardParams {
   const void* weight;   // (dy.channels, dx.channels)
   const float* affine;  // Of the input's norm.
   double* sums;
-  float* weight_sums;  // (slabs, dy.channels, dx.channels)
+  float* weight_sums;  // (partials, dy.channels, dx.channels)
   int64_t rows;
   MaskedActivation activation;
-  int slabs;
+  int partials;
   int tile[kParts];  // Pixels, output channels, input channels and threads.
 };
 
@@ -61,10 +61,10 @@ struct BackwardTiles {
   }
 
   __device__ __forceinline__ void fill_table(const PointwiseBackwardParams& p, int left) const {
-    const auto slopes = static_cast<const float*>(p.slopes.data);
-    for (int c = threadIdx.x; slopes && c < Depth; c += Threads) {
+    const auto dx_terms = static_cast<const float*>(p.dx_terms.data);
+    for (int c = threadIdx.x; dx_terms && c < Depth; c += Threads) {
       const auto at = [&](int row) {
-        return c < p.dy.channels ? slopes[index_of(p.slopes, row, c, 0, 0)] : 0.f;
+        return c < p.dy.channels ? dx_terms[index_of(p.dx_terms, row, c, 0, 0)] : 0.f;
       };
       table->dy_scale[c] = at(kGradientScale);
       table->slope[c] = at(kSlope), table->offset[c] = at(kOffset);
@@ -78,7 +78,7 @@ struct BackwardTiles {
   }
 
   // Turns dy into dz, in place. Rows from `height` on stay zero.
-  __device__ __forceinline__ void apply_slopes(int stage, unsigned height) const {
+  __device__ __forceinline__ void apply_dx_terms(int stage, unsigned height) const {
     const auto scale = Vector<float>::load(table->dy_scale + Output::channel());
     const auto slope = Vector<float>::load(table->slope + Output::channel());
     const auto offset = Vector<float>::load(table->offset + Output::channel());
@@ -205,8 +205,8 @@ __global__ void __launch_bounds__(Threads, blocks_of(Depth, Width, Threads))
     if (p.addend.data) load_pieces(addends, p.addend, tile);
     if (p.settled.data && p.sums) load_pieces(xs, p.x, tile);
     wait_group<kStages - 1>();
-    if (p.slopes.data) {
-      tiles.apply_slopes(stage, rows - tile * Height);
+    if (p.dx_terms.data) {
+      tiles.apply_dx_terms(stage, rows - tile * Height);
     } else if (p.y.data) {
       tiles.apply_mask(stage, rows - tile * Height);
     }
@@ -228,10 +228,10 @@ __global__ void __launch_bounds__(Threads, blocks_of(Depth, Width, Threads))
     if (++stage == kStages) stage = 0;
   }
 
-  float* slab = p.weight_sums + int64_t{blockIdx.y} * outputs * inputs + left;
+  float* partial = p.weight_sums + int64_t{blockIdx.y} * outputs * inputs + left;
   dw.for_each_pair([&](int row, int column, float first, float second) {
     if (row < outputs && left + column < inputs) {
-      Pack<float, 2>::round({first, second}).store(slab + row * inputs + column);
+      Pack<float, 2>::round({first, second}).store(partial + row * inputs + column);
     }
   });
   if (!p.sums) return;
@@ -244,7 +244,7 @@ void launch_if_chosen(const PointwiseBackwardParams& p, const Context& context) 
   const int tile[kParts] = {Height, Depth, Width, Threads};
   if (memcmp(tile, p.tile, sizeof(tile))) return;
   launch_with_memory(pointwise_backward_kernel<T, Height, Depth, Width, Threads>,
-                     dim3(ceil_div(p.dx.channels, Width), p.slabs), Threads,
+                     dim3(ceil_div(p.dx.channels, Width), p.partials), Threads,
                      BackwardTiles<T, Height, Depth, Width, Threads>::bytes(p), context, p);
 }
 

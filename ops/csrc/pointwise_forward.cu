@@ -17,7 +17,7 @@ struct PointwiseParams {
   double* sums;
   int64_t rows;
   MaskedActivation activation;
-  int slabs;
+  int partials;
   int stages;
   int tile[kParts];  // Pixels, output channels, threads, and blocks to a multiprocessor.
 };
@@ -179,7 +179,7 @@ void launch_if_chosen(const PointwiseParams& p, const Context& context) {
   const int tile[kParts] = {Height, Width, Threads, Blocks};
   if (memcmp(tile, p.tile, sizeof(tile))) return;
   launch_with_memory(pointwise_kernel<T, Height, Width, Threads, Blocks>,
-                     dim3(ceil_div(p.y.channels, Width), p.slabs), Threads,
+                     dim3(ceil_div(p.y.channels, Width), p.partials), Threads,
                      ForwardTiles<T, Height, Width, Threads>::bytes(p), context, p);
 }
 

@@ -12,7 +12,7 @@ constexpr int kThreads = 256;
 // The rows of a norm's (4, C) coefficients: y = scale·x + shift.
 enum Affine { kScale, kShift, kMean, kInverseDeviation };
 // The rows of its (5, C) gradient coefficients: dx = scale·dy + slope·x + offset.
-enum Slopes { kWeightGradient, kBiasGradient, kSlope, kOffset, kGradientScale };
+enum DxTerms { kWeightGradient, kBiasGradient, kSlope, kOffset, kGradientScale };
 
 // Eight channels of one row of such a table, or `missing` where there is no table.
 __device__ __forceinline__ Vector<float> coefficients(const float* table, int row, int channels,
@@ -26,12 +26,12 @@ struct Tiling {
   dim3 grid, block;
 };
 
-// Blocks of at most `widest` columns. `slabs` of them share the rows.
-inline Tiling tile(int channels, int widest, int slabs) {
+// Blocks of at most `widest` columns. `partials` of them share the rows.
+inline Tiling tile(int channels, int widest, int partials) {
   const int columns = channels / kLanes, chunks = ceil_div(columns, widest);
   int width = ceil_div(columns, chunks);
   if (chunks > 1) width += width % 2;  // Whole 32-byte sectors.
-  return {dim3(ceil_div(columns, width), slabs), dim3(width, kThreads / width)};
+  return {dim3(ceil_div(columns, width), partials), dim3(width, kThreads / width)};
 }
 
 // For a kernel that reduces nothing: several waves of blocks, which balance themselves.
@@ -161,7 +161,7 @@ __device__ __forceinline__ void sum_over_block(Sum* out, int limit, Value value)
   }
 }
 
-// Writes the block's share of a (slabs, 2, channels) table of partial sums. A `pitch` says that
+// Writes the block's share of a (partials, 2, channels) table of partial sums. A `pitch` says that
 // they are some of the channels of a wider table.
 template <int N, typename Scratch = OwnScratch, typename First, typename Second>
 __device__ __forceinline__ void store_sums(double* sums, int channels, First first, Second second,

@@ -11,11 +11,11 @@ namespace zoo {
 struct SpatialBackwardParams {
   RowsIn dy;
   RowsIn x;
-  float* weight_sums;  // (slabs, dy.channels, 3, 3, x.channels)
+  float* weight_sums;  // (partials, dy.channels, 3, 3, x.channels)
   int images;
   int height;
   int width;
-  int slabs;
+  int partials;
 };
 
 constexpr int kBlock = 3 * kGroup, kTerms = 16;
@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kBlock, 1)
 template <typename T>
 void spatial_backward(const SpatialBackwardParams& p, const Context& context) {
   if constexpr (sizeof(T) == 2) {
-    const dim3 grid(ceil_div(p.x.channels, kDepth), ceil_div(p.dy.channels, kDepth), p.slabs);
+    const dim3 grid(ceil_div(p.x.channels, kDepth), ceil_div(p.dy.channels, kDepth), p.partials);
     // More than `kRepeated`, since memcheck takes an operand's three sets for separate memory.
     const int bytes = kPatternBytes + (kDyRing + kXRing + 3 * kTerms) * kPixelBytes;
     launch_with_memory(spatial_backward_kernel<T>, grid, kBlock, bytes, context, p);

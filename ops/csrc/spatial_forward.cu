@@ -22,7 +22,7 @@ struct SpatialParams {
   int images;
   int height;
   int width;
-  int slabs;
+  int partials;
   bool backward;
   bool pools;
 };
@@ -319,7 +319,7 @@ template <typename T>
 void spatial_forward(const SpatialParams& p, const Context& context) {
   if constexpr (sizeof(T) == 2) {
     launch_with_memory(p.sums ? spatial_kernel<T, true> : spatial_kernel<T, false>,
-                       dim3(ceil_div(p.y.channels, kDepth), p.slabs), kGroup,
+                       dim3(ceil_div(p.y.channels, kDepth), p.partials), kGroup,
                        SpatialTiles<T>::kBytes, context, p);
   }
 }

@@ -61,10 +61,10 @@ class Stem {
   __device__ __forceinline__ int filter(int half) const {
     return (warp & (groups - 1)) * 16 + half * 8 + lane / 4;
   }
-  // Warps with the same filters take turns with the units, and each has a slab of the sums.
+  // Warps with the same filters take turns with the units, and each has partial sums of its own.
   __device__ __forceinline__ int turns() const { return share_of(kStemThreads / kWarp, groups); }
   __device__ __forceinline__ int turn() const { return share_of(warp, groups); }
-  __device__ __forceinline__ int64_t slab() const { return blockIdx.x * turns() + turn(); }
+  __device__ __forceinline__ int64_t partial() const { return blockIdx.x * turns() + turn(); }
 
   // A row of the result in shared memory. Its pixels are 16 bytes too long, as in a `Tile`.
   __host__ __device__ static int pitch(int groups) { return 16 * groups + kLanes; }
@@ -117,7 +117,7 @@ class Stem {
     value += __shfl_xor_sync(~0u, value, 1);
     value += __shfl_xor_sync(~0u, value, 2);
     if (lane % 4 == 0 && filter(half) < channels) {
-      sums[(slab() * 2 + which) * channels + filter(half)] = value;
+      sums[(partial() * 2 + which) * channels + filter(half)] = value;
     }
   }
 

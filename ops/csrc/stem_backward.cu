@@ -12,12 +12,12 @@ namespace zoo {
 struct StemBackwardParams {
   RowsIn dy;
   StridedIn weight;
-  StridedIn slopes;
+  StridedIn dx_terms;
   const void* lines;
   const int* taps;
   const float* affine;  // Of a fixed norm that the forward pass applied.
   double* sums;         // Of g and g·(y − mean), for that norm's parameters.
-  float* weight_sums;   // (slabs, 16·groups, K, K rounded up to 4, 4)
+  float* weight_sums;   // (partials, 16·groups, K, K rounded up to 4, 4)
   int64_t images;
   int size[kParts];
   int output_size[kParts];
@@ -157,12 +157,12 @@ struct FilterNorm {
   __device__ __forceinline__ FilterNorm(const StemBackwardParams& p, int filter) {
     if (filter >= p.filters) return;
     const auto affine = [&](int row) { return p.affine[row * p.dy.channels + filter]; };
-    const auto slopes = [&](int row) {
-      return read(p.slopes, index_of(p.slopes, row, filter, 0, 0));
+    const auto dx_terms = [&](int row) {
+      return read(p.dx_terms, index_of(p.dx_terms, row, filter, 0, 0));
     };
     if (p.affine) scale = affine(kScale), shift = affine(kShift), mean = affine(kMean);
-    if (p.slopes.data)
-      scale = slopes(kGradientScale), slope = slopes(kSlope), offset = slopes(kOffset);
+    if (p.dx_terms.data)
+      scale = dx_terms(kGradientScale), slope = dx_terms(kSlope), offset = dx_terms(kOffset);
   }
 };
 
@@ -181,7 +181,8 @@ __global__ void __launch_bounds__(kStemThreads, K == 7 ? 2 : 4)
 
   const auto differentiate = [&](const Strip& strip, int step, int unit) {
     typename G::Sums y = {};
-    if (Fixed || p.slopes.data) stem.template convolve<Tiles::kLines>(y, tiles.lines(), step, unit);
+    if (Fixed || p.dx_terms.data)
+      stem.template convolve<Tiles::kLines>(y, tiles.lines(), step, unit);
     uint32_t dz[2][4];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -241,7 +242,7 @@ __global__ void __launch_bounds__(kStemThreads, K == 7 ? 2 : 4)
   constexpr int kTerms = K * G::kRuns * 16;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    float* terms = p.weight_sums + (stem.slab() * 16 * p.groups + stem.filter(half)) * kTerms;
+    float* terms = p.weight_sums + (stem.partial() * 16 * p.groups + stem.filter(half)) * kTerms;
 #pragma unroll
     for (int i = 0; i < kTerms / 8; ++i) {
       const float* pair = dw[i / 2 / G::kRuns][i / 2 % G::kRuns][i % 2] + 2 * half;

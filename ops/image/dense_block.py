@@ -15,11 +15,11 @@ from zoo.ops.image.layout import new_images, new_sums, pixels, require_like, tri
 from zoo.ops.image.norm import (
     Spans,
     coefficients,
+    dx_terms_from,
     learned,
     moments_kernel,
-    new_slopes,
+    new_dx_terms,
     parameter_gradients,
-    slopes_from,
     spans_of,
 )
 from zoo.ops.image.norm_act import backward_kernel, finish_gradient, forward_kernel, settle
@@ -39,7 +39,7 @@ class Features(NamedTuple):
     width: int
     sums: Tensor | None = None
     gradient: Tensor | None = None
-    slopes: Tensor | None = None
+    dx_terms: Tensor | None = None
 
 
 def extend(
@@ -68,13 +68,13 @@ def extend(
     assert sums is not None
     # Through `data`, since this changes nothing that an earlier norm has saved.
     place = storage.data[:, start:width]
-    table = {"sums": sums, "slabs": sums.shape[0], "sum_channels": sums.shape[2], "start": start}
+    table = {"sums": sums, "partials": sums.shape[0], "sum_channels": sums.shape[2], "start": start}
     moments_kernel(part.dtype, x=[part.detach()], copy=place, rows=pixels(part), **table)
     joined = [Pending(storage[:, :width], width, (norm,), activation, sums)]
     call = _ExtendCall(start, spans_of(joined), activation)
-    links = (features.gradient, features.slopes, part, norm.weight, norm.bias)
-    y, gradient, slopes = _Extend.apply(call, joined[0].x, coefficients(joined), *links)
-    return Features(storage, width, sums, gradient, slopes), y
+    links = (features.gradient, features.dx_terms, part, norm.weight, norm.bias)
+    y, gradient, dx_terms = _Extend.apply(call, joined[0].x, coefficients(joined), *links)
+    return Features(storage, width, sums, gradient, dx_terms), y
 
 
 class _ExtendCall(NamedTuple):
@@ -91,7 +91,7 @@ class _Extend(torch.autograd.Function):
         x: Tensor,
         affine: Tensor,
         gradient: Tensor | None,
-        slopes: Tensor | None,
+        dx_terms: Tensor | None,
         part: Tensor,
         *parameters: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -102,12 +102,12 @@ class _Extend(torch.autograd.Function):
         ctx.call, ctx.needed = call, learned(parameters)
         ctx.save_for_backward(x, affine)
         ctx.set_materialize_grads(False)
-        return y, x.new_empty_strided(x.shape, (0, 0, 0, 0)), new_slopes(x)
+        return y, x.new_empty_strided(x.shape, (0, 0, 0, 0)), new_dx_terms(x)
 
     @staticmethod
     @first_order
     def backward(
-        ctx: Any, dy: Tensor | None, shared: Tensor | None, later_slopes: Tensor | None
+        ctx: Any, dy: Tensor | None, shared: Tensor | None, later_dx_terms: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         (x, affine), (start, spans, activation) = ctx.saved_tensors, ctx.call
         rows, width = pixels(x), x.shape[1]
@@ -121,11 +121,11 @@ class _Extend(torch.autograd.Function):
             affine=affine,
             activations=[activation.value],
             sums=sums,
-            slabs=sums.shape[0],
+            partials=sums.shape[0],
             rows=rows,
             channels=width,
         )
-        slopes = slopes_from(sums, affine, spans, onto=later_slopes)
-        dpart = finish_gradient(total[:, start:], x[:, start:], slopes[:, start:])
-        earlier = (total[:, :start], slopes[:, :start]) if start else (None, None)
-        return None, None, None, *earlier, dpart, *parameter_gradients(slopes, spans, ctx.needed)
+        dx_terms = dx_terms_from(sums, affine, spans, onto=later_dx_terms)
+        dpart = finish_gradient(total[:, start:], x[:, start:], dx_terms[:, start:])
+        earlier = (total[:, :start], dx_terms[:, :start]) if start else (None, None)
+        return None, None, None, *earlier, dpart, *parameter_gradients(dx_terms, spans, ctx.needed)

@@ -12,10 +12,10 @@ from zoo.ops.image.layout import new_images, padded, require_like
 from zoo.ops.image.norm import (
     Spans,
     coefficients,
+    dx_terms_from,
     learned,
     parameter_gradients,
     parameters_of,
-    slopes_from,
     spans_of,
 )
 from zoo.ops.image.pending import Pending
@@ -34,7 +34,7 @@ _linear_backward = Kernel("excite_linear", "excite_linear_backward")
 _TERMS = 5
 _BLOCK_CHANNELS = 128
 _SHORTEST_SEGMENT = 192
-_SLABS = 32
+_PARTIALS = 32
 
 
 class Gate(Enum):
@@ -163,15 +163,15 @@ class _Excite(torch.autograd.Function):
         terms = _sum_images(_sums, _TERMS, x, {"gate_slope": gate_slope, **fields})
         dhidden, dexpand, dexpand_bias = _layer_gradients(terms[0], hidden, expand, slope)
         dmeans, dreduce, dreduce_bias = _layer_gradients(dhidden, means, reduce, None)
-        gating, slopes = {"gate": gate, "mean_gradient": dmeans}, None
+        gating, dx_terms = {"gate": gate, "mean_gradient": dmeans}, None
         if spans.any_training or any(ctx.needed):
             images, channels = gate.shape
-            sums = gate.new_empty((min(images, _SLABS), 2, channels), dtype=torch.float64)
+            sums = gate.new_empty((min(images, _PARTIALS), 2, channels), dtype=torch.float64)
             sizes = {"images": images, "pixels": geometry["pixels"], "channels": channels}
-            _totals(gate.dtype, terms=terms, sums=sums, slabs=sums.shape[0], **gating, **sizes)
-            slopes = slopes_from(sums, affine, spans)
+            _totals(gate.dtype, terms=terms, sums=sums, partials=sums.shape[0], **gating, **sizes)
+            dx_terms = dx_terms_from(sums, affine, spans)
         dx = new_images(x)
-        _backward(x.dtype, x=x, result=dx, slopes=slopes, **gating, **fields)
+        _backward(x.dtype, x=x, result=dx, dx_terms=dx_terms, **gating, **fields)
         first = (dreduce, dreduce_bias if ctx.biases[0] else None)
         second = (dexpand, dexpand_bias if ctx.biases[1] else None)
-        return None, None, dx, *first, *second, *parameter_gradients(slopes, spans, ctx.needed)
+        return None, None, dx, *first, *second, *parameter_gradients(dx_terms, spans, ctx.needed)

@@ -50,14 +50,14 @@ def new_images(
 
 
 def new_sums(like: Tensor, channels: int, span: int = 128, blocks: int = 2) -> Tensor:
-    """A table for two partial sums a channel, with a slab for each block that shares the rows.
+    """A table for two partial sums a channel, from each block that shares the rows.
 
-    The slabs fill the GPU once, where a block takes `span` channels and `blocks` fit on each
+    Those blocks fill the GPU once, where a block takes `span` channels and `blocks` fit on each
     multiprocessor.
     """
     fitting = blocks * multiprocessors(like.device) // ((channels + span - 1) // span)
-    slabs = max(1, min(fitting, pixels(like) // 32))
-    return like.new_empty((slabs, 2, channels), dtype=torch.float64)
+    partials = max(1, min(fitting, pixels(like) // 32))
+    return like.new_empty((partials, 2, channels), dtype=torch.float64)
 
 
 def is_planar(x: Tensor) -> bool:

@@ -23,7 +23,7 @@ from zoo.ops.image.norm import (
     parameters_of,
     spans_of,
 )
-from zoo.ops.image.norm_act import new_mask, reads_input, settle, take_slopes
+from zoo.ops.image.norm_act import new_mask, reads_input, settle, take_dx_terms
 from zoo.ops.image.pending import Pending
 from zoo.ops.image.window import Window, make_window
 from zoo.ops.runtime.autograd import first_order
@@ -127,7 +127,7 @@ class _MaxPool(torch.autograd.Function):
         taps, mask, chosen, affine, *xs = ctx.saved_tensors
         dxs = [new_images(dy, width, ctx.geometry["input_size"]) for width in ctx.widths]
         # Only the chosen inputs have a gradient, so the norm's sums need only the small tensors.
-        slopes = None if mask is None else take_slopes(dy, chosen, mask, affine, ctx.spans)
+        dx_terms = None if mask is None else take_dx_terms(dy, chosen, mask, affine, ctx.spans)
         unpool_kernel(
             dy.dtype,
             dy=dy,
@@ -135,10 +135,10 @@ class _MaxPool(torch.autograd.Function):
             dx=dxs,
             taps=taps,
             affine=affine,
-            slopes=slopes if xs else None,
+            dx_terms=dx_terms if xs else None,
             **ctx.geometry,
         )
-        return None, None, None, None, *dxs, *parameter_gradients(slopes, ctx.spans, ctx.needed)
+        return None, None, None, None, *dxs, *parameter_gradients(dx_terms, ctx.spans, ctx.needed)
 
 
 class _SlidingPool(torch.autograd.Function):

@@ -12,8 +12,8 @@ from zoo.ops.runtime.binding import Kernel
 
 moments_kernel = Kernel("norm_statistics", "norm_moments")
 _coefficients = Kernel("norm_statistics", "norm_coefficients")
-_slopes = Kernel("norm_statistics", "norm_slopes")
-_totals = Kernel("norm_statistics", "slab_totals")
+_dx_terms = Kernel("norm_statistics", "norm_dx_terms")
+_totals = Kernel("norm_statistics", "partial_totals")
 
 
 class Spans(NamedTuple):
@@ -77,7 +77,7 @@ def _moments(inputs: Sequence[Pending]) -> tuple[list[Tensor], list[int]]:
     missing = [p.x.detach() for i, p in enumerate(inputs) if trains[i] and p.sums is None]
     shared = new_sums(x, sum([part.shape[1] for part in missing])) if missing else None
     if shared is not None:
-        moments_kernel(x.dtype, x=missing, sums=shared, rows=pixels(x), slabs=shared.shape[0])
+        moments_kernel(x.dtype, x=missing, sums=shared, rows=pixels(x), partials=shared.shape[0])
     tables, starts, taken = [], [], 0
     for part, training in zip(inputs, trains, strict=True):
         table, start = part.sums, 0
@@ -119,7 +119,7 @@ def coefficients(inputs: Sequence[Pending]) -> Tensor:
     _coefficients(
         torch.float32,
         sums=sums,
-        slabs=[table.shape[0] for table in sums],
+        partials=[table.shape[0] for table in sums],
         sum_channels=[table.shape[2] for table in sums],
         sum_starts=sum_starts,
         affine=affine,
@@ -139,46 +139,50 @@ def coefficients(inputs: Sequence[Pending]) -> Tensor:
     return affine
 
 
-def new_slopes(x: Tensor) -> Tensor:
+def new_dx_terms(x: Tensor) -> Tensor:
     return x.new_empty((5, x.shape[1]), dtype=torch.float32)
 
 
-def slopes_from(sums: Tensor, affine: Tensor, spans: Spans, onto: Tensor | None = None) -> Tensor:
+def dx_terms_from(sums: Tensor, affine: Tensor, spans: Spans, onto: Tensor | None = None) -> Tensor:
     """The (5, C) weight gradient, bias gradient, and slope, offset and scale of dx.
 
     dx is `scale·g + slope·x + offset`. The slope and offset of the table `onto` are added.
     """
-    slopes = new_slopes(affine)
-    _slopes(
+    dx_terms = new_dx_terms(affine)
+    _dx_terms(
         torch.float32,
         sums=sums,
-        slabs=sums.shape[0],
+        partials=sums.shape[0],
         affine=affine,
         onto=onto,
-        slopes=slopes,
+        dx_terms=dx_terms,
         rows=spans.rows,
         channels=affine.shape[1],
         starts=spans.starts,
         widths=spans.widths,
         training=spans.training,
     )
-    return slopes
+    return dx_terms
 
 
-def add_slabs(sums: Tensor, totals: Tensor | None = None) -> Tensor:
-    """`sums.sum(0)` in float32, for slabs of an even size. At these sizes torch's is slow."""
+def add_partials(sums: Tensor, totals: Tensor | None = None) -> Tensor:
+    """`sums.sum(0)` in float32, for partial sums of an even size. Here torch's is slow."""
     if totals is None:
         totals = sums.new_empty(sums.shape[1:], dtype=torch.float32)
     _totals(
-        torch.float32, sums=sums, totals=totals, channels=totals.numel() // 2, slabs=sums.shape[0]
+        torch.float32,
+        sums=sums,
+        totals=totals,
+        channels=totals.numel() // 2,
+        partials=sums.shape[0],
     )
     return totals
 
 
-def parameter_gradients(slopes: Tensor | None, spans: Spans, needed: Sequence[Any]) -> list[Any]:
+def parameter_gradients(dx_terms: Tensor | None, spans: Spans, needed: Sequence[Any]) -> list[Any]:
     places = zip(spans.starts, spans.widths, strict=True)
     rows = [(row, start, start + width) for start, width in places for row in (0, 1)]
     return [
-        slopes[row, start:end] if need and slopes is not None else None
+        dx_terms[row, start:end] if need and dx_terms is not None else None
         for (row, start, end), need in zip(rows, needed, strict=True)
     ]

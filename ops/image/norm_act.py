@@ -13,11 +13,11 @@ from zoo.ops.image.layout import new_images, new_sums, padded, pixels, require_l
 from zoo.ops.image.norm import (
     Spans,
     coefficients,
+    dx_terms_from,
     learned,
     needed_inputs,
     parameter_gradients,
     parameters_of,
-    slopes_from,
     spans_of,
 )
 from zoo.ops.image.pending import Pending
@@ -129,13 +129,13 @@ class _MaskGradient(torch.autograd.Function):
         return torch.ops.aten.threshold_backward(dy, ctx.saved_tensors[0], 0)
 
 
-def finish_gradient(g: Tensor, x: Tensor, slopes: Tensor, affine: Tensor | None = None) -> Tensor:
+def finish_gradient(g: Tensor, x: Tensor, dx_terms: Tensor, affine: Tensor | None = None) -> Tensor:
     """The last step of a norm's backward pass: `scale·g + slope·x + offset`.
 
     Without `affine`, `g` has been scaled already.
     """
     dx, sizes = new_images(x), {"rows": pixels(x), "channels": x.shape[1]}
-    backward_kernel(x.dtype, dy=[g], x=[x], dx=[dx], affine=affine, slopes=slopes, **sizes)
+    backward_kernel(x.dtype, dy=[g], x=[x], dx=[dx], affine=affine, dx_terms=dx_terms, **sizes)
     return dx
 
 
@@ -160,10 +160,10 @@ def _repeat(ctx: Any) -> Tensor:
 
 
 def _stand_ins(inputs: list[Pending]) -> list[Tensor | None]:
-    """Each input's stand-in for the slopes, if every input that has norms has one."""
-    offers = [part.slopes is not None for part in inputs if part.norms]
+    """Each input's stand-in for `dx_terms`, if every input that has norms has one."""
+    offers = [part.dx_terms is not None for part in inputs if part.norms]
     usable = len(offers) > 0 and all(offers)
-    return [part.slopes if part.norms else None for part in inputs] if usable else []
+    return [part.dx_terms if part.norms else None for part in inputs] if usable else []
 
 
 def _applied(value: Pending) -> Pending:
@@ -220,7 +220,7 @@ class _NormActCall(NamedTuple):
     differentiable: bool
     remake_addend: Callable[[], Tensor] | None
     into: list[Tensor | None]
-    # Which inputs have a stand-in for the slopes. Empty if the stand-ins aren't used.
+    # Which inputs have a stand-in for `dx_terms`. Empty if the stand-ins aren't used.
     defers: list[bool]
     addend_defers: list[bool]
 
@@ -230,7 +230,7 @@ def new_mask(like: Tensor, channels: int) -> Tensor:
     return like.new_empty(pixels(like) * (channels // CHANNEL_MULTIPLE), dtype=torch.uint8)
 
 
-def take_slopes(
+def take_dx_terms(
     dy: Tensor,
     x: Tensor | None,
     mask: Tensor | None,
@@ -251,11 +251,11 @@ def take_slopes(
         activations=[activation.value],
         affine=affine,
         sums=sums,
-        slabs=sums.shape[0],
+        partials=sums.shape[0],
         rows=pixels(dy),
         channels=affine.shape[1],
     )
-    return slopes_from(sums, affine, spans)
+    return dx_terms_from(sums, affine, spans)
 
 
 def reads_input(spans: Spans, needed: Sequence[bool]) -> bool:
@@ -325,21 +325,21 @@ def _differentiate(
     sums = new_sums(dy, channels, span=channels) if order.groups else new_sums(dy, channels)
     writes = not bare if defers else not spans.any_training
     early = {**outputs, "unscaled": any(defers)} if writes else {}
-    backward_kernel(dy.dtype, **shared, **early, sums=sums, slabs=sums.shape[0])
-    slopes = slopes_from(sums, affine, spans)
-    gradients = [*dxs, *parameter_gradients(slopes, spans, needed)]
+    backward_kernel(dy.dtype, **shared, **early, sums=sums, partials=sums.shape[0])
+    dx_terms = dx_terms_from(sums, affine, spans)
+    gradients = [*dxs, *parameter_gradients(dx_terms, spans, needed)]
     if defers:
-        tables = slopes.split([dx.shape[1] for dx in dxs], 1)
+        tables = dx_terms.split([dx.shape[1] for dx in dxs], 1)
         return gradients + [t if given else None for t, given in zip(tables, defers, strict=True)]
     if spans.any_training:
-        backward_kernel(dy.dtype, **shared, **outputs, slopes=slopes)
+        backward_kernel(dy.dtype, **shared, **outputs, dx_terms=dx_terms)
     return gradients
 
 
 class _NormAct(torch.autograd.Function):
     """Autograd sees only bare tensors, so those that get gradients are passed once more at the end.
 
-    They are each input's `x`, the norms' parameters and any stand-ins for the slopes, and then the
+    They are each input's `x`, the norms' parameters and any stand-ins for `dx_terms`, and then the
     same for the addend.
     """
 

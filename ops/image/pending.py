@@ -45,13 +45,13 @@ class Pending(NamedTuple):
     """`activation(norms(x))`, not yet computed. The norms lie side by side.
 
     The first `width` channels of `x` count. Any further ones are zeros that pad it to a multiple of
-    8. `sums` are its (slabs, 2, C) float64 partial sums of x and x², if its producer took them.
+    8. `sums` are its (partials, 2, C) float64 partial sums of x and x², if its producer took them.
 
-    `slopes` is a stand-in that the producer's backward pass listens on. A reader may give it the
-    table of `slopes_from` as its gradient. It then gives `x` the gradient of the norms' outputs,
+    `dx_terms` is a stand-in that the producer's backward pass listens on. A reader may give it the
+    table of `dx_terms_from` as its gradient. It then gives `x` the gradient of the norms' outputs,
     and the producer finishes that while loading it.
 
-    `pixels` is the count behind `sums`, if `x` has been pooled since. Its reader must use `slopes`.
+    `pixels` is the count behind `sums`, if `x` has been pooled since. `dx_terms` must be used.
     """
 
     x: Tensor
@@ -59,7 +59,7 @@ class Pending(NamedTuple):
     norms: tuple[Norm, ...] = ()
     activation: Activation = Activation.NONE
     sums: Tensor | None = None
-    slopes: Tensor | None = None
+    dx_terms: Tensor | None = None
     pixels: int | None = None
     #: A shortcut that is added before the activation. Only a convolution and `settle` take one.
     addend: Tensor | None = None

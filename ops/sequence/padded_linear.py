@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from zoo.ops.image.layout import new_sums
-from zoo.ops.image.norm import add_slabs, moments_kernel
+from zoo.ops.image.norm import add_partials, moments_kernel
 from zoo.ops.runtime import side_stream
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import compute_dtype, use_kernels
@@ -80,8 +80,8 @@ def _weight_gradients(
     sums, totals = new_sums(pixels, dy.shape[1]), dweight.new_empty((2, dy.shape[1]))
 
     def add_rows() -> None:
-        moments_kernel(dy.dtype, x=[pixels], sums=sums, rows=len(dy), slabs=len(sums))
-        add_slabs(sums, totals)
+        moments_kernel(dy.dtype, x=[pixels], sums=sums, rows=len(dy), partials=len(sums))
+        add_partials(sums, totals)
 
     side_stream.run(add_rows, [dy, sums, totals], join)
     tensors = (dy.T @ x, dweight, totals[0], dbias)
