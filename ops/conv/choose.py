@@ -15,6 +15,7 @@ from zoo.ops.conv.patches import Patches
 from zoo.ops.conv.tiles import Tiling
 from zoo.ops.image.layout import padded, pixels, wants_gradient
 from zoo.ops.image.pending import Pending
+from zoo.ops.runtime import backend, card
 from zoo.ops.runtime.backend import compute_dtype
 
 #: With no more channels than this, a convolution's input is taken for a picture.
@@ -77,8 +78,8 @@ def choose(source: Pending, filters: Filters, epilogue: Epilogue = Epilogue.NONE
     pending = (source.settled, pointwise.adds(source))
     mode = (epilogue, pending, wants_gradient(x), wants_gradient(*filters.weights))
     dtype = compute_dtype(x)
-    card = (x.device, tiles.available(x), dense.has_products(dtype))
-    key = (geometry, x.shape, pixels(x) < spatial.FEWEST_PIXELS, x.dtype, dtype, mode, card)
+    where = (card.of(x.device), backend.state(), dense.has_products(dtype))
+    key = (geometry, x.shape, pixels(x) < spatial.FEWEST_PIXELS, x.dtype, dtype, mode, where)
     route = _routes.get(key)
     if route is None:
         if len(_routes) >= _ROUTES_KEPT:

@@ -42,7 +42,7 @@ class Passes(NamedTuple):
 def passes(x: Tensor, outputs: int, *geometry: Sequence[int]) -> Passes:
     """`geometry` is the filter's size, stride and padding. `outputs` counts with its padding."""
     same = [list(pair) for pair in geometry] == [[3, 3], [1, 1], [1, 1]]
-    if not (same and tiles.available(x) and FEWEST_PIXELS <= pixels(x) < _MOST_PIXELS):
+    if not (same and tiles.available(x, "3x3") and FEWEST_PIXELS <= pixels(x) < _MOST_PIXELS):
         return Passes()
     inputs, width = padded(x.shape[1]), x.shape[3]
     parts = ((inputs, _DEPTH), (outputs, _DEPTH), (width, _STRIP))

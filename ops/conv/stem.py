@@ -26,7 +26,7 @@ from zoo.ops.image.norm import (
 from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.image.window import Window
 from zoo.ops.runtime.autograd import first_order
-from zoo.ops.runtime.backend import compute_dtype, use_kernels
+from zoo.ops.runtime.backend import compute_dtype
 from zoo.ops.runtime.binding import DTYPES, Kernel, multiprocessors
 
 _forward = Kernel("stem_forward", "stem_forward")
@@ -52,7 +52,7 @@ def takes(x: Tensor, filters: Filters) -> bool:
     if not (plain and square and known and weight.dtype in DTYPES) or wants_gradient(x):
         return False
     fits = x.numel() > 0 and min(_size(x, filters)) > 0 and x.stride(1) + x.stride(3) < 2**30
-    return fits and use_kernels(x) and tiles.available(x)
+    return fits and tiles.available(x, "stem")
 
 
 def takes_pool(window: Window) -> bool:

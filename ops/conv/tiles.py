@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from zoo.ops.image.layout import padded, pixels
-from zoo.ops.runtime import binding
-from zoo.ops.runtime.backend import compute_dtype
+from zoo.ops.runtime import card
+from zoo.ops.runtime.backend import compute_dtype, use_kernels
 
 # As in pointwise_forward.cu.
 _CHUNK = 64
@@ -23,17 +23,17 @@ class Tiling(NamedTuple):
     stages: int = 2
 
 
-def available(x: Tensor) -> bool:
-    """The tiles need the shared memory of the card that they were measured on."""
+def available(x: Tensor, family: str = "1x1") -> bool:
+    """Whether a family of the matrix kernels runs on `x`."""
     if compute_dtype(x) not in (torch.float16, torch.bfloat16) or torch.compiler.is_compiling():
         return False
-    return binding._properties(x.device)[1] == 9
+    return use_kernels(x, family)
 
 
 def _partials(x: Tensor, height: int, columns: int, blocks: int) -> int:
     """The fewest that fill the GPU and finish as soon."""
     tiles = -(-pixels(x) // height)
-    most = max(1, blocks * binding._properties(x.device)[0] // columns)
+    most = max(1, blocks * card.of(x.device).multiprocessors // columns)
     return -(-tiles // -(-tiles // most))
 
 
@@ -46,7 +46,7 @@ def forward_tiling(x: Tensor, outputs: int, adds: bool) -> Tiling:
     inputs = padded(x.shape[1])
     if outputs <= 64:
         tile, stages = [128, 64, 256, 2], 4 if inputs >= 240 else 3
-    elif pixels(x) < 64 * binding._properties(x.device)[0]:
+    elif pixels(x) < 64 * card.of(x.device).multiprocessors:
         tile, stages = [64, 128, 256, 2], 3
     elif outputs <= 128:
         tile, stages = [128, 128, 256, 1], 2 if adds else 4

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from zoo.errors import UserError, unknown_name
-from zoo.ops.runtime import build
+from zoo.ops.runtime import build, card, families
+from zoo.ops.runtime.families import BASIC, FAMILIES
 
 MODES = ("auto", "cuda", "reference")
 KERNEL_DEVICE = "cuda"
 
 _mode = "auto"
+_on_trial: tuple[str, ...] = ()
 
 
 def set_kernels(mode: str) -> None:
@@ -45,6 +47,22 @@ def kernels(mode: str) -> Iterator[None]:
         set_kernels(before)
 
 
+@contextmanager
+def on_trial(*names: str) -> Iterator[None]:
+    """Inside the block only these families run, whatever their verdicts: they are being checked."""
+    global _on_trial
+    before, _on_trial = _on_trial, names
+    try:
+        yield
+    finally:
+        _on_trial = before
+
+
+def state() -> Hashable:
+    """What `use_kernels` depends on, besides its arguments and the card."""
+    return _mode, _on_trial
+
+
 @cache
 def _build_problem() -> str | None:
     try:
@@ -65,20 +83,29 @@ def _card_problem(index: int) -> str | None:
 
 
 @cache
-def _warn_once(problem: str) -> None:
-    warnings.warn(f"No CUDA kernels, so the slower PyTorch path is used. {problem}", stacklevel=1)
+def _warn_once(problem: str, family: str) -> None:
+    which = "CUDA" if family == BASIC else family
+    warnings.warn(f"No {which} kernels, so a slower path is used. {problem}", stacklevel=1)
 
 
 @torch.compiler.assume_constant_result
-def _built(required: bool, device_type: str, index: int | None) -> bool:
+def _runs(required: bool, device_type: str, index: int | None, family: str) -> bool:
     problem = None
     if device_type == "cuda":
-        problem = _card_problem(torch.cuda.current_device() if index is None else index)
+        index = torch.cuda.current_device() if index is None else index
+        problem = _card_problem(index)
     problem = problem or _build_problem()
+    if not problem:
+        device = torch.device(device_type, index)
+        if card.of(device).architecture not in FAMILIES[family].cards:
+            return False
+        if _on_trial:
+            return family in _on_trial
+        problem = families.failures(device).get(family)
     if problem and required:
         raise UserError(f"kernels=cuda, but the kernels are not available. {problem}")
     if problem:
-        _warn_once(problem)
+        _warn_once(problem, family)
     return problem is None
 
 
@@ -88,18 +115,22 @@ def allow_fallback(reason: str) -> None:
         raise UserError(f"kernels=cuda, but {reason}. Use kernels=auto to allow PyTorch's path.")
 
 
-def _usable(device: torch.device) -> bool:
+def _usable(device: torch.device, family: str = BASIC) -> bool:
     if _mode == "reference":
         return False
     if device.type != KERNEL_DEVICE:
         allow_fallback(f"the work is on the device '{device.type}'")
         return False
-    return _built(_mode == "cuda", device.type, device.index)
+    asked = _mode == "cuda", device.type, device.index
+    return _runs(*asked, BASIC) and (family == BASIC or _runs(*asked, family))
 
 
-def use_kernels(tensor: Tensor) -> bool:
-    """Whether an op on `tensor` takes its kernel. Under `kernels=cuda` a fallback raises."""
-    if not _usable(tensor.device):
+def use_kernels(tensor: Tensor, family: str = BASIC) -> bool:
+    """Whether an op on `tensor` takes its kernel, which is of this row of `FAMILIES`.
+
+    Under `kernels=cuda` a fallback raises, unless the family is not written for the card.
+    """
+    if not _usable(tensor.device, family):
         return False
     if tensor.dtype == torch.float64:
         allow_fallback("there are no float64 kernels")

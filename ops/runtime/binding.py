@@ -22,14 +22,14 @@ import re
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from zoo.ops.image.activation import Activation
-from zoo.ops.runtime import build, torch_private
+from zoo.ops.runtime import build, card, torch_private
 
 PARTS = 4
 CHANNEL_MULTIPLE = 8
@@ -155,21 +155,17 @@ def _read_fields(source: str, launcher: str) -> list[_Field]:
     return [_Field.parse(line.strip()) for line in body.split(";")[:-1]]
 
 
-@cache
-def _properties(device: torch.device) -> tuple[int, int]:
-    properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.major
-
-
 @torch.compiler.assume_constant_result
 def multiprocessors(device: torch.device) -> int:
     """For sizing a kernel's scratch space."""
-    return _properties(device)[0]
+    return card.of(device).multiprocessors
 
 
 @lru_cache(256)
 def _context(stream: int, dtype: torch.dtype, device: torch.device) -> Any:
-    return ctypes.byref(_Context(stream, DTYPES.index(dtype), device.index, *_properties(device)))
+    architecture, count, _ = card.of(device)
+    fields = stream, DTYPES.index(dtype), device.index or 0, count, architecture // 10
+    return ctypes.byref(_Context(*fields))
 
 
 def _launch(function: Any, params: Any, dtype: torch.dtype, device: torch.device) -> bytes | None:

@@ -59,11 +59,16 @@ def digest(name: str, *settings: str) -> str:
     return key.hexdigest()[:16]
 
 
-def build(architectures: Sequence[int]) -> dict[str, Path]:
-    """The library of each source, for architectures such as 90. Missing ones build in parallel."""
+def library_paths(architectures: Sequence[int]) -> dict[str, Path]:
+    """Where the library of each source belongs, for architectures such as 90."""
     settings = (*_FLAGS, *map(str, architectures), os.environ.get("NVCC_APPEND_FLAGS", ""))
     folder = cache_folder()
-    libraries = {name: folder / f"{name}-{digest(name, *settings)}.so" for name in source_names()}
+    return {name: folder / f"{name}-{digest(name, *settings)}.so" for name in source_names()}
+
+
+def build(architectures: Sequence[int]) -> dict[str, Path]:
+    """Those paths, once the missing libraries have been built in parallel."""
+    folder, libraries = cache_folder(), library_paths(architectures)
     if all(path.exists() for path in libraries.values()):
         return libraries
     try:

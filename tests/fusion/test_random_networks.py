@@ -230,7 +230,7 @@ def test_more(seed, kernel_device):
 
 @pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 7))])
 def test_wide_networks_reach_the_3x3_kernels(seed, kernel_device, monkeypatch):
-    if not tiles.available(torch.empty(0, dtype=torch.bfloat16, device=kernel_device)):
+    if not tiles.available(torch.empty(0, dtype=torch.bfloat16, device=kernel_device), "3x3"):
         pytest.skip("The 3×3 kernels need compute capability 9.")
     launched = set()
     for name in ("_forward", "_backward"):

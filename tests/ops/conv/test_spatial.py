@@ -19,7 +19,7 @@ LARGE = [(40, 64, 192, 56, 56), (3, 64, 64, 224, 224), (7, 48, 136, 75, 113)]
 
 @pytest.fixture
 def device(kernel_device):
-    if not tiles.available(torch.empty(0, dtype=torch.bfloat16, device=kernel_device)):
+    if not tiles.available(torch.empty(0, dtype=torch.bfloat16, device=kernel_device), "3x3"):
         pytest.skip("The 3×3 kernels need compute capability 9.")
     return kernel_device
 

@@ -11,11 +11,12 @@ from unittest.mock import patch
 import torch
 from filelock import FileLock
 
-from zoo.ops.runtime import backend, binding, build, toolkit
+from zoo.ops.runtime import backend, binding, build, card, families, toolkit
 
 HERE = Path(__file__).parent
 # Few enough that small tensors take the kernels' grid-stride loops more than once.
 MULTIPROCESSORS = 2
+H100 = card.Card(90, MULTIPROCESSORS, 227 << 10)
 FLAGS = [
     *("-x", "c++", "-std=c++17", "-O1", "-shared", "-fPIC", "-w", "-fno-strict-aliasing"),
     # A misaligned vector access is fatal on a GPU.
@@ -78,7 +79,8 @@ def emulate():
         stack.enter_context(patch.object(backend, "_build_problem", lambda: None))
         stack.enter_context(patch.object(build, "libraries", lambda: LIBRARIES))
         stack.enter_context(patch.object(binding, "_launch", launch))
-        stack.enter_context(patch.object(binding, "_properties", lambda _: (MULTIPROCESSORS, 9)))
+        stack.enter_context(patch.object(card, "of", lambda _: H100))
+        stack.enter_context(patch.object(families, "failures", lambda _: {}))
         stack.enter_context(patch.object(torch, "cudnn_convolution_relu", cudnn_relu))
         stack.enter_context(patch.object(torch, "cudnn_convolution_add_relu", cudnn_add_relu))
         stack.enter_context(patch.object(torch, "mm", mm))

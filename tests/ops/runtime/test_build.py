@@ -10,12 +10,12 @@ import torch
 
 from zoo import ops
 from zoo.errors import UserError
-from zoo.ops.runtime import backend, build, toolkit
+from zoo.ops.runtime import backend, build, card, families, toolkit
 
 needs_nvcc = pytest.mark.usefixtures("compilers")
 # Each takes minutes. The last is newer than any toolkit, and gets PTX.
 OTHER_CARDS = [
-    pytest.param(card, marks=pytest.mark.slow) for card in (75, 80, 86, 89, 100, 120, 990)
+    pytest.param(each, marks=pytest.mark.slow) for each in (75, 80, 86, 89, 100, 120, 990)
 ]
 
 
@@ -130,6 +130,8 @@ def test_an_old_display_card_leaves_the_kernels_on_for_the_others(monkeypatch, r
     monkeypatch.setattr(torch.cuda, "get_device_capability", [(8, 6), (6, 1)].__getitem__)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "GT 1030")
     monkeypatch.setattr(backend, "_build_problem", lambda: None)
+    monkeypatch.setattr(card, "of", lambda _: card.Card(86, 2, 99 << 10))
+    monkeypatch.setattr(families, "failures", lambda _: {})
     backend._card_problem.cache_clear()
     request.addfinalizer(backend._card_problem.cache_clear)
     assert build.gpu_architectures() == [86]

@@ -1,0 +1,184 @@
+"""The families of kernels, and the check that one must pass on a card where it has never run.
+
+A compiler can get a new card's code wrong. So the family's cases run there once, after the build,
+and the verdict is kept beside the libraries. They run in another process, since a kernel that
+crashes takes its process's GPU context with it, and this one may be capturing or tracing.
+"""
+
+import hashlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Container, Mapping
+from contextlib import ExitStack, suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from filelock import FileLock
+
+from zoo.ops.runtime import build, card
+
+
+class Family(NamedTuple):
+    #: The names of its cases in `ops/checks`.
+    cases: tuple[str, ...]
+    #: The architectures on which it has passed the whole GPU suite, and needs no check.
+    passed: tuple[int, ...] = ()
+    #: The architectures that it is written for.
+    cards: Container[int] = range(build.OLDEST_ARCHITECTURE, 1000)
+
+
+#: The kernels that no other row names. The other families need them.
+BASIC = "basic"
+
+FAMILIES = {
+    BASIC: Family(
+        (
+            "batch_norm 58 relu=True train",
+            "frozen_bn_bn_add_relu 60 channels",
+            "tail 2 norms relu_first=False train",
+            "join (58, 58) into (116,) train",
+            "activation SILU train",
+            "max_pool2d (2, 136, 7, 5) (3, 1, 1)",
+            "relu_pool of parts train",
+            "avg_pool2d (2, 1, 7, 9) (2,)",
+            "adaptive_avg_pool2d (2, 272, 7, 9) (1,)",
+            "depthwise 2 norms stride 2 train",
+            "depthwise_activated 5x5 stride 1 SILU (9, 16) train",
+            "squeeze_excite (3, 20, 21, 19) SILU SIGMOID train",
+            "dense_block (136, 8, 16, 8, 8) train",
+            "in_layout (2, 72, 8, 9)",
+            "channel_shuffle (3, 60, 5, 7) (3,)",
+            "convolve grouped and shuffled",
+            "convolve stem 7x7 stride 2 width 25",
+            "convolve_relu projected frozen",
+            "crop_resize to 17",
+            "resize bicubic",
+            "recolour",
+            "forget_mult (70, 3, 12) gates<0.05 h0",
+            "qrnn_pool (70, 3, 12) fo zoneout dropout seeded",
+            "pad_weight (3, 5, 550) to 8x552",
+            "embed_tokens 4x3 of 9x530",
+            "penalised_dropout (9, 3, 13)",
+            "token_loss 3x2104 of 2101",
+        ),
+        passed=(90,),
+    ),
+    "1x1": Family(
+        ("pointwise residual train", "pointwise pair train", "pointwise shuffle unit train"),
+        passed=(90,),
+        cards=(90,),
+    ),
+    "stem": Family(
+        (
+            "stem (20, 3, 7, 7) stride 2 on (13, 20), pooled train",
+            "stem (12, 3, 3, 3) stride 2 on (13, 20), pooled eval",
+            "stem (8, 3, 3, 3) stride 1 on (7, 9) bias",
+        ),
+        passed=(90,),
+        cards=(90,),
+    ),
+    "3x3": Family(
+        (
+            "convolve 3×3 from 60 to 52 on (3, 47) train",
+            "convolve 3×3 from 64 to 60 on (3, 43), pooled bias",
+        ),
+        passed=(90,),
+        cards=(90,),
+    ),
+}
+
+_COMMAND = (sys.executable, "-P", "-m", "zoo.ops.checks.trial")
+_TIMEOUT_SECONDS = 300
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
+
+#: For each family that was checked, what went wrong, or None.
+Verdicts = dict[str, str | None]
+
+
+class _NoVerdict(Exception):
+    """The check could not run, through no fault of the kernels."""
+
+
+@cache
+def failures(device: torch.device) -> Mapping[str, str]:
+    """The families that must not run on this card, each with a sentence that says why."""
+    architecture = card.of(device).architecture
+    untried = [
+        name
+        for name, family in FAMILIES.items()
+        if architecture in family.cards and architecture not in family.passed
+    ]
+    if not untried:
+        return {}
+    path, verdicts, obstacle = _record(device), Verdicts(), None
+    with ExitStack() as stack:
+        # A cache that can't be written, or holds no verdict yet, only costs the check's time.
+        with suppress(OSError):
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        with suppress(OSError, ValueError):
+            verdicts = json.loads(path.read_text(encoding="utf-8"))
+        while not (obstacle or verdicts.get(BASIC)) and {*untried} - {*verdicts}:
+            try:
+                verdicts |= _check(device, [name for name in untried if name not in verdicts])
+            except _NoVerdict as error:
+                obstacle = f"could not be checked on this GPU ({error})"
+            with suppress(OSError):
+                path.write_text(json.dumps(verdicts), encoding="utf-8")
+    problems = {name: obstacle for name in untried if obstacle and name not in verdicts}
+    problems |= {name: f"failed on this GPU ({why})" for name, why in verdicts.items() if why}
+    return {
+        name: f"The {name} kernels {problem}. `zoo doctor` checks them again."
+        for name, problem in problems.items()
+    }
+
+
+def forget(device: torch.device) -> None:
+    """The next use of this card checks its families again."""
+    with suppress(OSError):
+        _record(device).unlink()
+    failures.cache_clear()
+
+
+def _record(device: torch.device) -> Path:
+    """The file of the verdicts on this build and this model of card."""
+    libraries = build.library_paths(build.gpu_architectures())
+    names = [path.name for path in libraries.values()]
+    key = hashlib.sha256(repr((names, card.of(device), FAMILIES)).encode()).hexdigest()
+    return build.cache_folder() / f"checked-{key[:16]}.json"
+
+
+def _check(device: torch.device, names: list[str]) -> Verdicts:
+    """The verdicts on these families, up to the first that fails."""
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    print(f"Checking the CUDA kernels on {device} (once)", file=sys.stderr, flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Path(scratch, "verdicts.json")
+        try:
+            process = subprocess.run(
+                [*_COMMAND, str(report), str(device), *names],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+                timeout=_TIMEOUT_SECONDS,
+                encoding="utf-8",
+                errors="replace",
+            )
+        except subprocess.TimeoutExpired:
+            obstacle = f"no answer in {_TIMEOUT_SECONDS} s"
+        except OSError as error:
+            obstacle = str(error)
+        else:
+            said = process.stderr.strip().rpartition("\n")[2]
+            obstacle = said or f"the check ended with status {process.returncode}"
+            if process.returncode and -process.returncode not in _CRASHES:
+                raise _NoVerdict(obstacle)
+        if not report.exists():
+            raise _NoVerdict(obstacle)
+        return json.loads(report.read_text(encoding="utf-8"))
