@@ -24,8 +24,8 @@ from pathlib import Path
 
 from zoo.cli.config import Config
 from zoo.cli.trained import load_trained, run_folder
+from zoo.data.format_1.text import passages_of
 from zoo.data.images.history import record_of
-from zoo.data.text.corpus import passages_of
 from zoo.errors import UserError, unknown_name
 from zoo.training.folder import create
 from zoo.weights.export import FORMATS, check_installed, export, write_timm_config

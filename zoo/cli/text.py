@@ -14,10 +14,13 @@ from zoo.cli.eval import Source
 from zoo.cli.tasks import targets_of
 from zoo.cli.train_plan import Plan
 from zoo.cli.train_task import objective_and_criterion
+from zoo.data import format_1
 from zoo.data.division import Past
+from zoo.data.format_1.text import passages_of
 from zoo.data.identity import SampleRecord
+from zoo.data.rules import RULES
 from zoo.data.text import TextData
-from zoo.data.text.corpus import passages_of, read_held_out, recover_vocabulary
+from zoo.data.text.corpus import read_held_out, recover_vocabulary
 from zoo.data.text.labelled import LabelledTextData
 from zoo.data.text.options import LabelledTextOptions
 from zoo.data.text.sources import read_inputs
@@ -58,7 +61,7 @@ def language_task(
         **config["data"],
         vocabulary=known,
         record=passages_of(weights) if weights else _record(plan.resumed),
-        version_1=bool(plan.resumed and not plan.resumed.samples),
+        rules=format_1.RULES if plan.resumed and not plan.resumed.samples else RULES,
     )
     if plan.resumed:
         data.load_state_dict({"digest": plan.resumed.data_digest})

@@ -16,6 +16,7 @@ import numpy as np
 from zoo.data.groups import Groups, link
 from zoo.data.holdout import deal_folds, hold_out, strata_of
 from zoo.data.identity import SampleRecord, among, distinct
+from zoo.data.rules import RULES, Rules
 from zoo.data.split_names import SPLITS
 from zoo.errors import UserError
 
@@ -67,13 +68,12 @@ class Shares(Protocol):
 class Past:
     """What the weights in use have met, and what they are used for now.
 
-    A run of checkpoint format 1 (`version_1`) knew neither copies nor groups, and keeps its splits.
-    It knows its data by a `digest` of the names.
+    Their data was read by `rules`. A run that began in format 1 also keeps a `digest` of it.
     """
 
     record: SampleRecord = field(default_factory=SampleRecord)
     use: Literal["train", "resume", "evaluate"] = "train"
-    version_1: bool = False
+    rules: Rules = RULES
     digest: str | None = None
 
 
@@ -103,7 +103,7 @@ class Division:
         self._pools, self._shares, self._where, self._whole = pools, shares, where, whole
         self._past = past or Past()
         self._record = self._past.record
-        self._as_version_1 = self._past.version_1 and self._past.use == "resume"
+        self._ungrouped = not self._past.rules.groups and self._past.use == "resume"
         self._main = next((name for name in ("train", "all") if name in pools), None)
         self._chosen: dict[str, Chosen] = {}
 
@@ -179,7 +179,7 @@ class Division:
     @cached_property
     def follows_record(self) -> bool:
         """Whether the training pool is the data of the run, though moved, renamed or changed."""
-        if self._past.use == "train" or self._as_version_1 or not self._record or not self._main:
+        if self._past.use == "train" or self._ungrouped or not self._record or not self._main:
             return False
         if self._whole is False:
             return True
@@ -202,15 +202,15 @@ class Division:
         ]
         if not any(fractions) and not folds:
             return np.zeros(len(pool), np.int8)
-        if pool.groups[1:] and not (self._as_version_1 or pool.groups[0].given):
+        if pool.groups[1:] and not (self._ungrouped or pool.groups[0].given):
             settings = " or ".join(groups.setting for groups in pool.groups)
             raise UserError(
                 f"{self._where} has several kinds of repeated ids. Which must stay on one side of"
                 f" a split? Set {settings}, or data.group_column=none."
             )
-        groups = np.arange(len(pool)) if self._as_version_1 else _link(pool)
+        groups = np.arange(len(pool)) if self._ungrouped else _link(pool)
         strata, keys = strata_of(pool.targets), pool.keys()
-        met = self._record and not self._as_version_1
+        met = self._record and not self._ungrouped
         trained = self._record.holds("train", pool.prints) if met else None
         sides = hold_out(strata, keys, groups, fractions, shares.split_seed, trained)
         if folds:
@@ -251,7 +251,7 @@ class Division:
         related = np.zeros(len(rows), bool)
         for groups in pool.groups:
             shared = self._share_a_group(pool, groups)[rows]
-            if groups.given or not (groups.vague or self._past.version_1):
+            if groups.given or (self._past.rules.groups and not groups.vague):
                 related |= shared
             elif shared.any():
                 message = "%d %s samples share an id with training. %s leaves them out."
@@ -262,7 +262,7 @@ class Division:
         names += ", …" * int(left.sum() > _NAMED_COPIES)
         what = "training samples or copies of them" + ", or of their groups" * int(related.any())
         found = f"{left.sum():,} of the {len(rows):,} {split} samples in {self._where} are {what}"
-        if self._as_version_1:
+        if self._ungrouped:
             log.warning("%s. This older run keeps its splits; `zoo eval` leaves them out.", found)
             return chosen
         if left.all():
@@ -291,7 +291,7 @@ class Division:
     def _grouping(self) -> str:
         assert self._main
         pool = self._pools[self._main]
-        if self._as_version_1:
+        if self._ungrouped:
             return ""
         copies = len(pool) - len(distinct(pool.prints))
         kept = [f"{copies:,} copies"] * bool(copies) + [

@@ -1,6 +1,8 @@
 """The classes and their sizes, for the start of a run."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -33,3 +35,15 @@ def describe_classes(splits: Mapping[str, Split]) -> str:
             smallest, largest = (entry(present[at]) for at in (sizes.argmin(), sizes.argmax()))
             text += f". The smallest is {smallest} and the largest {largest}"
     return f"{title} ({'/'.join(splits)}): {text}"
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For a trial reading. The data is read again for use, and its warnings are given then."""
+    logger = logging.getLogger("zoo.data")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from lightning import LightningDataModule
 
-from zoo.data import resources
+from zoo.data import format_1, resources
 from zoo.data.cells import MakeTargets
 from zoo.data.classes import are_mirrored, class_targets, match_classes
 from zoo.data.division import Division, Past
@@ -74,7 +74,7 @@ class ImageData(LightningDataModule):
         self._seed, self._whole = seed, whole
         self._in_memory = bool(self.options.dataset) or self.options.root is None
         self._past = past = past or Past()
-        request = Request(self.options, classes or (), past.version_1, past.use == "train")
+        request = Request(self.options, classes or (), past.rules, past.use == "train")
         self._pools = PicturePools(request, targets)
         self._name = self._pools.name
         self.division = Division(self._pools, self.options, self._name, past, whole)
@@ -129,9 +129,10 @@ class ImageData(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keep each sample on the side where it was."""
-        saved = state_dict.get("samples")
-        record = SampleRecord.from_dict(saved) if saved else SampleRecord()
-        self._past = Past(record, "resume", version_1=not saved)
+        if saved := state_dict.get("samples"):
+            self._past = Past(SampleRecord.from_dict(saved), "resume")
+        else:
+            self._past = Past(use="resume", rules=format_1.RULES)
         self.teardown("resume")
         self.division = Division(self._pools, self.options, self._name, self._past, self._whole)
 

@@ -1,9 +1,9 @@
 """The `data.*` keys of an image task, checked before any work starts."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from zoo.data.encoding import check_encoding
 from zoo.errors import UserError
@@ -121,3 +121,8 @@ def check_pattern(what: str, pattern: str | None) -> None:
         raise UserError(f"data.{what}_pattern is no regular expression: {error}.") from None
     if not groups:
         raise UserError(f"data.{what}_pattern needs brackets around the {what}, as in ^(.+)_.")
+
+
+def read_by_us(keys: Mapping[str, Any]) -> bool:
+    """Whether a run's `data.*` keys are these options, and not those of a user's module."""
+    return "val_fraction" in keys and "_target_" not in keys

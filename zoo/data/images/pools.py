@@ -101,7 +101,7 @@ def _open(request: Request) -> tuple[str, Source]:
             cells = Cells(["label"], pictures.classes, codes, name, in_paths=True, order="given")
             source[split] = Part(pictures, cells, "as published")
         return name, source
-    folder = Folder(_absolute(options.root), request.version_1)
+    folder = Folder(_absolute(options.root), request.rules)
     if shards := find_shards(folder):
         return str(options.root), read_shards(folder.path, shards, request)
     if not folder.path.is_dir():

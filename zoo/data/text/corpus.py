@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,7 +16,6 @@ from zoo.data.split_names import SPLITS
 from zoo.data.text.files import BLOCK, TextReader, cut_between_words, find_splits
 from zoo.data.text.passages import sample_passages, trained_tokens
 from zoo.errors import UserError
-from zoo.weights.record import Weights
 from zoo.weights.vocabulary import UNKNOWN, USUAL_SIZES, Lexicon, Vocabulary
 
 log = logging.getLogger(__name__)
@@ -147,30 +145,6 @@ def read_corpus(
             )
             break
     return corpus
-
-
-def passages_of(weights: Weights, *copies: str | None) -> SampleRecord:
-    """What a language model was trained on, or nothing where that can't be known.
-
-    Format 1 has no record. It is made again from the run's corpus, or from one of its `copies`.
-    """
-    if weights.samples:
-        return SampleRecord.from_dict(weights.samples)
-    if not (weights.vocabulary and (keys := weights.config.get("data"))):
-        return SampleRecord()
-    known = Vocabulary.from_dict(weights.vocabulary)
-    for root in dict.fromkeys((keys.get("root"), *copies)):
-        with suppress(UserError):
-            corpus = read_corpus(root, known.unit, vocabulary=known, encoding=keys.get("encoding"))
-            if weights.data_digest in (None, corpus.digest):
-                return corpus.record()
-    if keys.get("root") in copies:
-        raise UserError(
-            f"The text of {keys.get('root')} differs from that of this run, whose format does not "
-            "record its passages, so what it held out can't be told. Give other text as data.root."
-        )
-    log.warning("This run's text is gone, and its format does not record what it trained on.")
-    return SampleRecord()
 
 
 def read_held_out(

@@ -8,6 +8,7 @@ import torch
 from lightning import LightningDataModule
 
 from zoo.data.identity import SampleRecord
+from zoo.data.rules import RULES, Rules
 from zoo.data.text.corpus import read_corpus
 from zoo.data.text.options import TextOptions
 from zoo.data.text.streams import EvaluationStream, TrainingStreams
@@ -18,8 +19,7 @@ from zoo.weights.vocabulary import Vocabulary
 class TextData(LightningDataModule):
     """A corpus for truncated backpropagation. `configs/data/text.yaml` describes the arguments.
 
-    `vocabulary` and `record` are a checkpoint's, where training goes on from its weights. A run
-    that began in format 1 (`version_1`) has no record, and validates on all that it did before.
+    `vocabulary`, `record` and `rules` are a checkpoint's, where training goes on from it.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class TextData(LightningDataModule):
         vocabulary: Vocabulary | None = None,
         lowercase: bool | None = None,
         record: SampleRecord | None = None,
-        version_1: bool = False,
+        rules: Rules = RULES,
     ) -> None:
         super().__init__()
         TextOptions(root, tokens, batch_size, steps, max_vocabulary, encoding, lowercase)  # type: ignore[arg-type]
@@ -52,7 +52,7 @@ class TextData(LightningDataModule):
         self.batch_size = batch_size
         self.steps = steps
         self._streams = self._cut_streams(torch.device("cpu"), 0, 1)
-        self._record = SampleRecord() if version_1 else self.corpus.record(record)
+        self._record = self.corpus.record(record) if rules.passages else SampleRecord()
         self._left_out: dict[str, np.ndarray | None] = {}
         self._evaluation_stream("val")
 

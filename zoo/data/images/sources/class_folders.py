@@ -40,7 +40,7 @@ def read_class_folders(folder: Folder, classes: Mapping[str, str], account: str)
         for prefix, inner in homes[label].walk(partial(owners.claim, label), f"{classes[label]}/"):
             foreign = {n for n in inner.links if not owners.allows_link(label, inner.path / n)}
             paths += [prefix + name for name in inner.pictures if name not in foreign]
-        found = set() if folder.version_1 else set(_masks(paths, len(classes[label]) + 1))
+        found = set(_masks(paths, len(classes[label]) + 1)) if folder.rules.skip_masks else set()
         masks.extend(found)
         return sorted(set(paths) - found if found else paths)
 
@@ -59,7 +59,7 @@ def read_class_folders(folder: Folder, classes: Mapping[str, str], account: str)
 def read_file_names(folder: Folder, pattern: str) -> Part:
     """A picture's label is the first group of `pattern` in its path from `folder` on."""
     search, paths = re.compile(pattern).search, folder.paths()
-    masks = set() if folder.version_1 else set(_masks(paths, 0))
+    masks = set(_masks(paths, 0)) if folder.rules.skip_masks else set()
     found = (None if path in masks else search(path) for path in paths)
     labels = [(match and match[1]) or "" for match in found]
     if not any(labels):

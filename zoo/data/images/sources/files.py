@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zoo.data.listing import is_within, visible_entries
+from zoo.data.rules import RULES, Rules
 
 PICTURE_SUFFIXES = tuple(
     ".jpg .jpeg .jpe .jfif .png .webp .bmp .gif .tif .tiff .avif .jp2 .ppm .pgm .pbm .pnm"  # noqa: SIM905
@@ -38,12 +39,11 @@ class _Listing(NamedTuple):
 class Folder:
     """A folder that is listed once, when it is first looked into.
 
-    Links are followed, unless they lead back to one of the real paths `above`. With `version_1`
-    it is read as that checkpoint format's release did: by suffix, and with our own runs in it.
+    Links are followed, unless they lead back to one of the real paths `above`.
     """
 
-    def __init__(self, path: Path, version_1: bool = False, above: tuple[str, ...] = ()) -> None:
-        self.path, self.version_1, self._above = path, version_1, above
+    def __init__(self, path: Path, rules: Rules = RULES, above: tuple[str, ...] = ()) -> None:
+        self.path, self.rules, self._above = path, rules, above
         self.real = os.path.realpath(path)
 
     @property
@@ -79,7 +79,7 @@ class Folder:
         return any(folder.loose for _, folder in self.walk())
 
     def at(self, path: str) -> "Folder":
-        return self.children.get(path) or Folder(self.path / path, self.version_1)
+        return self.children.get(path) or Folder(self.path / path, self.rules)
 
     def walk(
         self, enters: Callable[["Folder"], bool] = bool, prefix: str = ""
@@ -101,18 +101,16 @@ class Folder:
             for entry, is_folder in visible_entries(str(self.path)):
                 if is_folder:
                     folders.append(entry.name)
-                elif is_picture(entry.name) or (not self.version_1 and _holds_picture(entry)):
+                elif is_picture(entry.name) or (self.rules.odd_suffixes and _holds_picture(entry)):
                     pictures.append(entry.name)
                     if entry.is_symlink():
                         links.add(entry.name)
                 else:
                     others.append(entry.name)
-        if self._above and not self.version_1 and _is_our_output(others, folders):
+        if self._above and self.rules.skip_runs and _is_our_output(others, folders):
             return _Listing("", set(), [], {})
         above = (*self._above, self.real)
-        children = {
-            name: Folder(self.path / name, self.version_1, above) for name in sorted(folders)
-        }
+        children = {name: Folder(self.path / name, self.rules, above) for name in sorted(folders)}
         return _Listing("/".join(pictures), links, sorted(others), children)
 
 

@@ -79,7 +79,7 @@ def read_folder(root: Folder, table: Path | None, request: Request) -> Source:
         split, name = next(iter(cells.items()))
         raise unknown_name(f"data.{split}_split", name, list(root.folders)[:20])
     keys = [key for key in _TABLE_KEYS if str(getattr(options, key)).lower() != "none"]
-    if keys and not layout.tables and not request.version_1:
+    if keys and not layout.tables and request.rules.column_keys:
         raise UserError(
             f"data.{keys[0]} needs a table, and {root.path} has none. Name it with data.labels."
         )
@@ -94,13 +94,13 @@ def find_layout(root: Folder, table: Path | None, request: Request) -> Layout:
     folders = {} if options.layout == "classes" else layouts.split_folders(root, chosen)
     if options.label_pattern is not None or options.layout == "names":
         return Layout(root, folders or {"all": root})
-    asked = not request.version_1 and any(
+    asked = request.rules.column_keys and any(
         str(getattr(options, key)).lower() != "none" for key in _TABLE_KEYS
     )
     if folders:
         return _divided(root, folders, table, own, asked)
     tables = find_tables(root) if options.layout == "auto" and not table else []
-    if table and not own and not request.version_1 and split_in(table.stem) == "train":
+    if table and not own and request.rules.sibling_tables and split_in(table.stem) == "train":
         own = {split: [other] for split in SPLITS if (other := sibling(table, split))}
     flat = bool(tables) and (asked or layouts.is_flat(root))
     if own or (flat and one_for_each_split(tables)):

@@ -7,19 +7,19 @@ from zoo.data.cells import Cells
 from zoo.data.groups import Groups
 from zoo.data.images.options import ImageOptions
 from zoo.data.images.sources.splits import Split
+from zoo.data.rules import RULES, Rules
 
 
 @dataclass(frozen=True)
 class Request:
     """Folders and labels that are named as a model's `classes` are classes, whatever they seem.
 
-    With `version_1`, the data of a run of that checkpoint format is read as its release read it.
     Only for a `new_run` must a table that lies beside class folders be accounted for.
     """
 
     options: ImageOptions
     classes: Collection[str] = ()
-    version_1: bool = False
+    rules: Rules = RULES
     new_run: bool = True
 
 

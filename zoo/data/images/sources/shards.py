@@ -125,7 +125,7 @@ def _check_numbers(shards: list[Path], everyone: list[Path]) -> None:
 
 
 def _read(shards: list[Path], everyone: list[Path], name: str, request: Request) -> Part:
-    if not request.version_1:
+    if request.rules.shard_numbers:
         _check_numbers(shards, everyone)
     if not _SHARD.search(shards[0].name):
         if len(kinds := {_series(shard.parent): shard.parent for shard in shards}) > 1:
@@ -141,7 +141,7 @@ def _read(shards: list[Path], everyone: list[Path], name: str, request: Request)
         tuple(map(str, options.label_columns)),
         None if group is None else str(group),
         options.group_pattern or ROBOFLOW,
-        request.version_1,
+        request.rules,
     )
     texts: dict[str, int] = {}
     members, codes, keys, stamped, starts, left_out = [], [], [], [], [0], []

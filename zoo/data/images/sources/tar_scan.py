@@ -29,6 +29,7 @@ from zoo.data.images.sources.shard_index import ShardIndex
 from zoo.data.images.sources.splits import MEMBER
 from zoo.data.labels import LABEL_HEADINGS, heading_key
 from zoo.data.listing import is_clutter
+from zoo.data.rules import Rules
 from zoo.errors import UserError
 
 _MAX_LABEL_BYTES = 1 << 20
@@ -42,13 +43,13 @@ Row = tuple[str, ...]
 class Fields(NamedTuple):
     """The fields of a sample's JSON that hold its `labels` and its `group`, where they are named.
 
-    `pattern` finds a group in a member's name. `version_1` reads no links and no odd suffixes.
+    `pattern` finds a group in a member's name.
     """
 
     labels: tuple[str, ...]
     group: str | None
     pattern: str
-    version_1: bool
+    rules: Rules
 
 
 def scan_tar(fields: Fields, shard: Path) -> ShardIndex:
@@ -62,7 +63,7 @@ def scan_tar(fields: Fields, shard: Path) -> ShardIndex:
             file.seek(offset)
             return file.read(count)
 
-        for name, member in _files(list(_members(shard, file)), fields.version_1):
+        for name, member in _files(list(_members(shard, file)), fields.rules.shard_links):
             stem, suffix = posixpath.splitext(name)
             if member is None:
                 left_out.append(name)
@@ -74,7 +75,7 @@ def scan_tar(fields: Fields, shard: Path) -> ShardIndex:
                 if fields.group and isinstance(value, dict):
                     groups[stem] = _cell(value, [fields.group])
             elif is_picture(name) or (
-                not fields.version_1
+                fields.rules.odd_suffixes
                 and may_be_picture(name)
                 and begins_as_picture(read(member.offset_data, PICTURE_START_BYTES))
             ):
@@ -131,7 +132,7 @@ def _members(shard: Path, file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
 
 
 def _files(
-    members: list[tarfile.TarInfo], version_1: bool
+    members: list[tarfile.TarInfo], follow_links: bool
 ) -> Iterator[tuple[str, tarfile.TarInfo | None]]:
     """Each name with the member that holds its bytes. None for a link that leaves the shard."""
     named = {posixpath.normpath(member.name): member for member in members}
@@ -139,7 +140,7 @@ def _files(
         name, target = member.name.removeprefix("./"), member
         if member.isdir() or any(map(is_clutter, name.split("/"))):
             continue
-        for _ in range(0 if version_1 else 8):
+        for _ in range(8 if follow_links else 0):
             if target.islnk() or target.issym():
                 folder = posixpath.dirname(target.name) if target.issym() else ""
                 target = named.get(
