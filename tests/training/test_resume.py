@@ -23,10 +23,8 @@ from tests.training.harness import (
     script_validation,
     signal_after,
     start,
-    text_run,
     train,
 )
-from zoo.cli import main
 from zoo.weights.checkpoint import read_checkpoint
 
 A, B = Path("a"), Path("b")
@@ -199,38 +197,6 @@ def test_a_damaged_best_checkpoint_does_not_block_the_last(text, capsys):
     assert train("resume=a", "trainer.max_epochs=2") == 0
     assert "damaged" in capsys.readouterr().err
     assert read_checkpoint(best).training["position"]["epoch"] == 2
-
-
-def test_a_run_of_the_first_release_resumes():
-    """It was stopped at step 6 of 8, on the text of `text_run`. The loss is that release's own."""
-    text_run(Path("text"))
-    (A / "checkpoints").mkdir(parents=True)
-    shutil.copy(Path(__file__).with_name("version-1-last.ckpt"), A / "checkpoints" / "last.ckpt")
-    assert train("resume=a", "data.root=text") == 0
-    assert metrics(A)["val/loss"] == pytest.approx(2.0279128, rel=1e-5)
-
-
-@pytest.mark.parametrize("classes", [("EU", "NA", "SA"), ("1", "1.00", "2")])
-def test_a_run_with_the_first_releases_classes_resumes_and_is_evaluated_whole(own, capsys, classes):
-    """That release knew no gap but the empty cell, and took 1 and 1.00 for two classes."""
-    rows = [f"{number}.jpg,{classes[number % 3]}" for number in range(18)]
-    for number in range(len(rows)):
-        save(photo(number), Path(f"photos/{number}.jpg"))
-    Path("photos/labels.csv").write_text("\n".join(["file,label", *rows]))
-    run = [*own, "data.root=photos"]
-    with patch("zoo.data.labels._GAPS", {""}), patch("zoo.data.classes.canonical", str):
-        assert train(*run, "out=a") == 0
-        with signal_after(1):
-            assert train(*run, "out=b") == 143
-    assert train("resume=b", "trust=true") == 0
-    assert "differs" not in capsys.readouterr().err
-    assert_same_run(B, A)
-
-    keys = ["trust=true", "trainer.accelerator=cpu", "out=scores"]
-    assert main(["eval", "ckpt=b", *keys]) == 0
-    scores = metrics(Path("scores"))
-    assert scores["val/count"] == 3
-    assert scores["val/loss"] == pytest.approx(metrics(A)["val/loss"], rel=1e-5)
 
 
 def test_a_run_repeats_from_its_config(run):

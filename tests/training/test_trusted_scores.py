@@ -6,11 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 from tests.data.photos import save
-from tests.training.harness import assert_same_run, last, metrics, signal_after, train
+from tests.training.harness import last, metrics, signal_after, train
 from zoo.cli import main
 
 A, B = Path("a"), Path("b")
@@ -89,35 +88,3 @@ def test_a_resume_on_changed_files_moves_no_sample(capsys):
     assert train("resume=a", "trust=true", "trainer.max_epochs=2") == 0
     assert "1 samples are new" in capsys.readouterr().err
     assert scored("ckpt=a") == val and last(A).samples["train"] != before["train"]
-
-
-@pytest.fixture
-def old_run():
-    """`RUN` as release 0.1.0 wrote it after two steps. Its hold-out parted some copies."""
-    noise(copies=4)
-    for run in (A, B):
-        (run / "checkpoints").mkdir(parents=True)
-        saved = torch.load(Path(__file__).with_name("version-1-pictures.ckpt"), weights_only=True)
-        saved["config"]["data"]["root"] = str(Path("noise").resolve())
-        torch.save(saved, run / "checkpoints" / "last.ckpt")
-
-
-def test_a_run_of_format_1_keeps_its_splits_through_every_resume(old_run):
-    assert train("resume=a", "trust=true") == 0
-    # That release's own figures for the unbroken run.
-    assert metrics(A)["val/loss"] == pytest.approx(0.6844848, rel=1e-5)
-    assert metrics(A)["val/count"] == 8
-    with signal_after(1):
-        assert train("resume=b", "trust=true") == 143
-    assert last(B).samples
-    assert train("resume=b", "trust=true") == 0
-    assert_same_run(B, A)
-
-
-def test_a_run_of_format_1_is_scored_on_nothing_that_it_trained_on(old_run, capsys):
-    # That release also held out b16 and b17, and trained on their copies.
-    untrained = ["a11", "a7", "a8", "a9", "b12", "b7"]
-    assert scored("ckpt=a") == scored("ckpt=a", renamed(Path("copy"))) == untrained
-    Path("noise/a/0.bmp").rename("noise/a/y.bmp")
-    assert evaluate("ckpt=a") == train("resume=a", "trust=true") == 1
-    assert capsys.readouterr().err.count("what it held out can't be told") == 2

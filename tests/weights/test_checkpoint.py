@@ -6,32 +6,17 @@ import pytest
 import torch
 
 import zoo
-from zoo.cli import main
 from zoo.errors import UserError
 from zoo.weights.checkpoint import read_checkpoint, replacing, write_checkpoint
 from zoo.weights.files import DamagedFile
 from zoo.weights.preprocessing import Preprocessing
 
-# Written by release 0.1.0, in the middle of an epoch. Every later release must read it as it is.
-VERSION_1 = Path(__file__).with_name("version-1.ckpt")
-TEXT = "the quick brown fox jumps over the lazy dog\n" * 20
-
-
-def test_version_1_gives_the_same_outputs():
-    logits, _ = zoo.load(VERSION_1)(torch.tensor([[1], [2], [3]]))
-    assert logits[-1, 0, :3].tolist() == pytest.approx([0.02188, 0.02205, 0.00858], abs=1e-4)
-
-
-def test_version_1_resumes(tmp_path):
-    (text := tmp_path / "text.txt").write_text(TEXT)
-    assert read_checkpoint(VERSION_1).training["position"] == {"epoch": 0, "batch": 3, "step": 3}
-    assert main(["train", f"resume={VERSION_1}", f"data.root={text}", f"out={tmp_path}"]) == 0
-    assert read_checkpoint(tmp_path).training["position"]["epoch"] == 1
+SAVED = Path(__file__).parents[1] / "training" / "format_1" / "text-step-3.ckpt"
 
 
 def test_preprocessing_is_saved_as_primitives(tmp_path):
     preprocessing, file = Preprocessing(size=32, bgr=True), tmp_path / "a.ckpt"
-    write_checkpoint(replace(read_checkpoint(VERSION_1), preprocessing=preprocessing), file)
+    write_checkpoint(replace(read_checkpoint(SAVED), preprocessing=preprocessing), file)
     assert torch.load(file, weights_only=True)["preprocessing"]["size"] == 32
     assert read_checkpoint(file).preprocessing == preprocessing
 
@@ -41,16 +26,16 @@ def test_preprocessing_is_saved_as_primitives(tmp_path):
     [({"format_version": 3}, "format 3.*Upgrade"), ({"format": None}, "not a fusezoo checkpoint")],
 )
 def test_other_formats_are_refused(tmp_path, change, message):
-    torch.save(torch.load(VERSION_1, weights_only=True) | change, tmp_path / "a.ckpt")
+    torch.save(torch.load(SAVED, weights_only=True) | change, tmp_path / "a.ckpt")
     with pytest.raises(UserError, match=message):
         read_checkpoint(tmp_path / "a.ckpt")
 
 
 def test_a_changed_bit_is_refused_or_changes_nothing(tmp_path):
-    draw, whole, file = random.Random(0), read_checkpoint(VERSION_1), tmp_path / "a.ckpt"
+    draw, whole, file = random.Random(0), read_checkpoint(SAVED), tmp_path / "a.ckpt"
     refused = 0
     for _ in range(80):
-        content = bytearray(VERSION_1.read_bytes())
+        content = bytearray(SAVED.read_bytes())
         content[draw.randrange(len(content))] ^= 1 << draw.randrange(8)
         file.write_bytes(content)
         try:
@@ -65,7 +50,7 @@ def test_a_changed_bit_is_refused_or_changes_nothing(tmp_path):
 
 @pytest.mark.parametrize(("damaged", "whole"), [("best", "last"), ("last", "best")])
 def test_a_damaged_checkpoint_points_to_the_other(tmp_path, damaged, whole):
-    content = VERSION_1.read_bytes()
+    content = SAVED.read_bytes()
     (tmp_path / f"{whole}.ckpt").write_bytes(content)
     (tmp_path / f"{damaged}.ckpt").write_bytes(content.replace(b"max_epochs", b"max_epochz"))
     for read in (read_checkpoint, zoo.load):

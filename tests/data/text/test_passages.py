@@ -2,7 +2,6 @@
 
 import json
 import random
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,6 @@ from zoo.cli import main
 from zoo.data.text import TextData, passages
 from zoo.data.text.passages import sample_passages, trained_tokens
 from zoo.errors import UserError
-from zoo.weights.checkpoint import read_checkpoint, write_checkpoint
 
 BOOK = zipf(4000)
 
@@ -90,15 +88,3 @@ def test_no_trained_stretch_is_scored_however_sparse_the_sample(monkeypatch, see
         copied += [source is not new] * length
     trained, copied = trained_tokens(np.concatenate(parts), "words", sample), np.array(copied)
     assert trained[copied].all() and trained[~copied].mean() < 0.2
-
-
-def test_a_run_of_format_1_gets_its_record_from_its_text(run, capsys):
-    saved = read_checkpoint(run)
-    write_checkpoint(replace(saved, samples=None), Path("old.ckpt"))
-    assert score("old.ckpt", " ".join(BOOK.split()[:3000]))[0] == 1
-    moved = {**saved.config, "data": {**saved.config["data"], "root": "gone.txt"}}
-    write_checkpoint(replace(saved, samples=None, config=moved), Path("old.ckpt"))
-    assert score("old.ckpt", BOOK)[0] == 200
-    Path("gone.txt").write_text(zipf(4000, 1))
-    assert main(["eval", "ckpt=old.ckpt"]) == 1
-    assert "can't be told" in capsys.readouterr().err
