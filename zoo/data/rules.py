@@ -1,4 +1,4 @@
-"""The rules that decide which samples some data has, and which of them are held out."""
+"""The rules that decide which samples a run's data has, and which of them are held out."""
 
 from typing import NamedTuple
 
@@ -24,6 +24,8 @@ class Rules(NamedTuple):
     groups: bool = True
     #: A language model's validation leaves out the passages that it trains on.
     passages: bool = True
+    #: Its rarest tokens stand in for `<unk>`, so that it learns that one.
+    stand_ins: bool = True
 
 
 RULES = Rules()

@@ -10,6 +10,8 @@ import pytest
 from tests.data.photos import lay_out
 from zoo.data import format_1
 from zoo.data.images import history
+from zoo.data.rules import RULES
+from zoo.data.text import TextData
 from zoo.errors import UserError
 from zoo.weights.checkpoint import Checkpoint
 
@@ -86,3 +88,11 @@ def test_the_data_is_known_again_only_without_the_rule(case, monkeypatch):
     monkeypatch.setattr(format_1.pictures, "RULES", past.rules._replace(**{case.__name__: True}))
     with suppress(UserError):  # Other data is refused, unless it has a val split of its own.
         assert history.resuming(saved, keys).digest is None
+
+
+def test_a_language_model_goes_on_without_learning_the_unknown_word():
+    lay_out(ROOT, train_txt=" ".join(f"w{number}" for number in range(99)), val_txt="w1 new")
+    for rules, learns in ((format_1.RULES, False), (RULES, True)):
+        data = TextData(ROOT, "words", batch_size=2, steps=8, rules=rules)
+        met = (bool((x == data.vocabulary.unknown).any()) for x, _ in data.train_dataloader())
+        assert any(met) == learns

@@ -48,7 +48,7 @@ class TextData(LightningDataModule):
             encoding=encoding,
         )
         self.vocabulary = self.corpus.vocabulary
-        self._stand_ins = self.corpus.stand_ins()
+        self._stand_ins = self.corpus.stand_ins() if rules.stand_ins else None
         self.batch_size = batch_size
         self.steps = steps
         self._streams = self._cut_streams(torch.device("cpu"), 0, 1)
