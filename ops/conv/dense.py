@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+# cuBLAS sums 16-bit products in blocks of this many terms.
+_BLOCK = 64
+
 
 class Dense(NamedTuple):
     """A convolution by `weight`, whose sides are multiples of 8 and whose dtype is the input's."""
@@ -76,7 +79,13 @@ def wide_product(a: Tensor, b: Tensor) -> Tensor:
         # Torch refuses `out_dtype` here. With `out`, autocast leaves the product in float32.
         sums = a.new_empty((a.shape[0], b.shape[1]), dtype=torch.float32)
         return torch.mm(a.float(), b.float(), out=sums)
-    return torch.mm(a, b, out_dtype=torch.float32)
+    # Where cuBLAS shares out the whole blocks evenly among more parts than there are terms left
+    # over, it drops those terms (NVIDIA's fault 6580689). No part is smaller than a block.
+    blocks, rest = divmod(len(b), _BLOCK)
+    if not 0 < rest < blocks:
+        return torch.mm(a, b, out_dtype=torch.float32)
+    sums = torch.mm(a[:, :-rest], b[:-rest], out_dtype=torch.float32)
+    return sums.addmm_(a[:, -rest:].float(), b[-rest:].float())
 
 
 @wide_product.register_fake
@@ -95,7 +104,12 @@ def convolution_relu(
 ) -> Tensor:
     """`relu(conv(x) + bias + residual)` in cuDNN's epilogue."""
     geometry = (stride, padding, (1, 1), 1)
-    if residual is None:
+    if x.dtype == torch.bfloat16 and _lacks_bfloat16(x.device):
+        # cuDNN has no such kernel, and torch's own convolution knows to avoid it.
+        with torch.autocast(x.device.type, enabled=False):
+            y = F.conv2d(x, weight, bias, *geometry)
+        y = (y if residual is None else y.add_(residual)).relu_()
+    elif residual is None:
         y = torch.cudnn_convolution_relu(x, weight, bias, *geometry)
     else:
         residual = residual.contiguous(memory_format=torch.channels_last)

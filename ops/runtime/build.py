@@ -7,6 +7,7 @@ every torch version, and needs no match between torch's CUDA and the toolkit's.
 import ctypes
 import hashlib
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -60,10 +61,22 @@ def digest(name: str, *settings: str) -> str:
 
 
 def library_paths(architectures: Sequence[int]) -> dict[str, Path]:
-    """Where the library of each source belongs, for architectures such as 90."""
-    settings = (*_FLAGS, *map(str, architectures), os.environ.get("NVCC_APPEND_FLAGS", ""))
-    folder = cache_folder()
-    return {name: folder / f"{name}-{digest(name, *settings)}.so" for name in source_names()}
+    """Where the library of each source belongs, for architectures such as 90.
+
+    Machines that share a cache may differ in their processor, C library and toolkit. One that has
+    no toolkit takes the oldest one's libraries, which the most drivers can run.
+    """
+    host = platform.machine(), *platform.libc_ver()
+    settings = (*_FLAGS, *map(str, architectures), *host, os.environ.get("NVCC_APPEND_FLAGS", ""))
+    folder, compiler = cache_folder(), find_compiler()
+    release = compiler and compiler.version()
+
+    def path(name: str) -> Path:
+        stem = f"{name}-{digest(name, *settings)}"
+        others = () if release else folder.glob(f"{stem}-*.so")
+        return min(others, default=folder / f"{stem}-{release or 'unknown'}.so")
+
+    return {name: path(name) for name in source_names()}
 
 
 def build(architectures: Sequence[int]) -> dict[str, Path]:
@@ -183,7 +196,6 @@ def libraries() -> dict[str, ctypes.CDLL]:
         library.zoo_probe.restype = ctypes.c_char_p
         if problem := library.zoo_probe():
             raise BuildError(
-                f"{problem.decode()}. Point CUDA_HOME at a toolkit that suits the driver, "
-                f"and delete {path.parent}."
+                f"{problem.decode()}. Point CUDA_HOME at a toolkit that suits the driver."
             )
     return loaded

@@ -1,5 +1,6 @@
 import ctypes
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -61,6 +62,24 @@ def test_the_cache_follows_the_headers_and_needs_no_compiler(tiny_sources, monke
     assert build.build([90]) == second
     with pytest.raises(build.BuildError, match="nvcc was not found"):
         build.build([80])
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    ("owner", "fact", "other"),
+    [
+        (platform, "machine", "riscv64"),
+        (platform, "libc_ver", ("glibc", "2.17")),
+        (toolkit.Compiler, "version", "12.3.52"),
+    ],
+    ids=["processor", "C library", "toolkit"],
+)
+def test_machines_that_share_a_cache_do_not_collide(owner, fact, other, tiny_sources, monkeypatch):
+    here = build.library_paths([90])["tiny"]
+    here.parent.mkdir()
+    here.touch()
+    monkeypatch.setattr(owner, fact, lambda *_: other)
+    assert not build.library_paths([90])["tiny"].exists()
 
 
 @needs_nvcc
