@@ -3,7 +3,9 @@
 from zoo.ops.checks.harness import Case
 
 
-def all_cases() -> list[Case]:
+def all_cases(large: bool = False) -> list[Case]:
+    """The `large` ones are for a GPU, in 16 bits."""
     from zoo.ops.checks import convolutions, images, mobile, pictures, sequences
 
-    return [*images.CASES, *convolutions.CASES, *mobile.CASES, *pictures.CASES, *sequences.CASES]
+    small = [*images.CASES, *convolutions.CASES, *mobile.CASES, *pictures.CASES, *sequences.CASES]
+    return [*small, *convolutions.LARGE_CASES] if large else small

@@ -16,6 +16,7 @@ from zoo.ops.image.layout import trim_channels
 from zoo.ops.image.norm_act import norm_act, settle
 from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.image.window import Window, make_window
+from zoo.ops.runtime.families import WIDTHS
 
 
 def _given(x: Tensor) -> Pending:
@@ -80,7 +81,9 @@ def _case(name: str, body: Body, inputs: list[int], *weights: Shape, size: Shape
 def residual_case(inputs: int, outputs: int, size: Shape = (7, 9)) -> Case:
     """A convolution that finishes a residual sum of `inputs` channels, and shares it."""
     weights = (inputs, 16), (outputs, inputs)
-    return _case("residual", _residuals, [16, inputs], *weights, size=size)
+    return _case(
+        f"residual from {inputs} to {outputs}", _residuals, [16, inputs], *weights, size=size
+    )
 
 
 def stem_case(shape: Shape, stride: int, size: Shape, mode: str, window: Window | None) -> Case:
@@ -132,3 +135,5 @@ CASES = [
     spatial_case(60, 52, (3, 47), "train"),
     spatial_case(64, 60, (3, 43), "bias", pools=True),
 ]
+# With pixels enough for the tall tiles.
+LARGE_CASES = [residual_case(*widths, size=(91, 77)) for widths in WIDTHS]

@@ -3,13 +3,16 @@
 Each check raises `CheckFailed`. The oracle is the op's own reference, run in float64.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
+from zoo.ops.conv import tiles
 from zoo.ops.runtime.backend import cuda_math, kernels
 from zoo.ops.runtime.torch_private import DispatchMode, tree_map_only
 
@@ -41,6 +44,13 @@ class Case:
 
     def __str__(self) -> str:
         return self.name
+
+
+@contextmanager
+def as_a_large_batch() -> Iterator[None]:
+    """On any card, a few pixels take the 1×1 kernels wherever a tile fits."""
+    with patch.object(tiles, "MOST_BYTES", 100.0):
+        yield
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -111,6 +121,7 @@ def _require_equal(what: str, actual: dict[str, Tensor], expected: dict[str, Ten
 
 
 @cuda_math(tf32=False, autotune=False, deterministic=True)
+@as_a_large_batch()
 def check_values(
     case: Case, device: torch.device, dtype: torch.dtype, layout: str = "channels_last"
 ) -> float:

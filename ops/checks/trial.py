@@ -9,7 +9,6 @@ import torch
 from zoo.ops.checks import all_cases
 from zoo.ops.checks.harness import check_values
 from zoo.ops.runtime import backend, card
-from zoo.ops.runtime.binding import DTYPES
 from zoo.ops.runtime.families import BASIC, FAMILIES, Verdicts
 
 # What CUDA, cuDNN and cuBLAS say when another program has the card's memory.
@@ -22,8 +21,8 @@ def main(report: Path, device: torch.device, names: list[str]) -> None:
     At every moment the report holds what is true if the process goes no further. If the card is
     not free, it exits with the reason.
     """
-    cases, verdicts = {case.name: case for case in all_cases()}, Verdicts()
-    dtypes = [d for d in DTYPES if d != torch.bfloat16 or card.of(device).architecture >= 80]
+    cases, verdicts = {case.name: case for case in all_cases(large=True)}, Verdicts()
+    lacking = torch.bfloat16 if card.of(device).architecture < 80 else None
 
     def write(name: str, verdict: str | None) -> None:
         verdicts[name] = verdict
@@ -35,6 +34,7 @@ def main(report: Path, device: torch.device, names: list[str]) -> None:
     except RuntimeError as error:
         sys.exit(_first_line(error))
     for name in names:
+        dtypes = [dtype for dtype in FAMILIES[name].dtypes if dtype != lacking]
         with backend.kernels("cuda"), backend.on_trial(BASIC, name):
             for case in [cases[each] for each in FAMILIES[name].cases]:
                 write(name, f"{case} crashed or hung")

@@ -75,10 +75,9 @@ def choose(source: Pending, filters: Filters, epilogue: Epilogue = Epilogue.NONE
     if torch.compiler.is_compiling():
         return _decide(source, filters, epilogue)
     geometry = (filters.weights[0].shape, filters.outputs, *filters[1:])
-    pending = (source.settled, pointwise.adds(source))
-    mode = (epilogue, pending, wants_gradient(x), wants_gradient(*filters.weights))
+    mode = (epilogue, _before(source), wants_gradient(x), wants_gradient(*filters.weights))
     dtype = compute_dtype(x)
-    where = (card.of(x.device), backend.state(), dense.has_products(dtype))
+    where = (card.of(x.device), backend.state(), tiles.MOST_BYTES, dense.has_products(dtype))
     key = (geometry, x.shape, pixels(x) < spatial.FEWEST_PIXELS, x.dtype, dtype, mode, where)
     route = _routes.get(key)
     if route is None:
@@ -86,6 +85,12 @@ def choose(source: Pending, filters: Filters, epilogue: Epilogue = Epilogue.NONE
             _routes.clear()
         route = _routes[key] = _decide(source, filters, epilogue)
     return route
+
+
+def _before(source: Pending) -> tuple[bool, bool, bool]:
+    """The last fields of a `tiles.Layer`."""
+    finishes = pointwise.finishes(source)
+    return not source.settled, finishes, finishes and source.addend is not None
 
 
 def _decide(source: Pending, filters: Filters, epilogue: Epilogue) -> Route:
@@ -96,9 +101,8 @@ def _decide(source: Pending, filters: Filters, epilogue: Epilogue) -> Route:
 
     forward = backward = None
     if filters.pointwise and x.dtype == dtype and tiles.available(x):
-        backward = tiles.backward_tiling(x, outputs, not source.settled)
-        if epilogue is Epilogue.MOMENTS and (backward or tiles.forward_pays(x, outputs)):
-            forward = tiles.forward_tiling(x, outputs, bool(backward) and pointwise.adds(source))
+        after = epilogue is Epilogue.MOMENTS, epilogue is Epilogue.RELU
+        forward, backward = tiles.tilings(tiles.Layer(x, outputs, *after, *_before(source)))
         if forward and backward:
             both = Engine.POINTWISE
             return Route(both, both, both, forward, backward, adds_gradients=True)

@@ -88,15 +88,10 @@ def weight_gradients(
     return gradients
 
 
-def _applies(value: Pending) -> bool:
+def finishes(value: Pending) -> bool:
     """Whether the kernels can finish a value. For later readers they store only a sum."""
     training = len(value.norms) > 0 and all([norm.training for norm in value.norms])
     return training and value.activation.masked and (value.addend is not None or not value.shared)
-
-
-def adds(source: Pending) -> bool:
-    """Whether the forward kernel would add a shortcut while loading."""
-    return source.addend is not None and _applies(source)
 
 
 def convolve(
@@ -104,7 +99,7 @@ def convolve(
 ) -> Pending:
     """`norms(conv(source))`, in the tilings of the forward and the backward pass."""
     filters.require_input(source.x)
-    settled = None if _applies(source) else settle(source)
+    settled = None if finishes(source) else settle(source)
     value = (source if settled is None else Pending(settled, filters.inputs)).for_kernels()
     x, addend = value.x, None if value.addend is None else pad_channels(value.addend)
     require_like(x, x.shape, residual=addend)

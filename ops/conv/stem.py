@@ -25,9 +25,10 @@ from zoo.ops.image.norm import (
 )
 from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.image.window import Window
+from zoo.ops.runtime import card
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import compute_dtype
-from zoo.ops.runtime.binding import DTYPES, Kernel, multiprocessors
+from zoo.ops.runtime.binding import DTYPES, Kernel
 
 _forward = Kernel("stem_forward", "stem_forward")
 _backward = Kernel("stem_backward", "stem_backward")
@@ -133,9 +134,16 @@ def _plan(x: Tensor, filters: Filters, window: Window | None, *parameters: Tenso
     return _Call(fields, list(filters.padding), compute_dtype(x), differentiable)
 
 
-def _blocks(x: Tensor, fields: dict[str, Any], each: int) -> tuple[int, int]:
-    """The blocks that fill the GPU once, at `each` to a multiprocessor, and their partial sums."""
-    strips, most = fields["images"] * fields["strips"], each * multiprocessors(x.device)
+def _blocks(x: Tensor, fields: dict[str, Any], backward: bool) -> tuple[int, int]:
+    """The blocks of a pass that fill the GPU once, and their partial sums."""
+    gpu, size, stride = card.of(x.device), fields["taps_across"], fields["stride"]
+    each = 3 - backward if size == 7 or fields["groups"] == 4 else 4
+    if not gpu.is_timed:
+        # A ring of the image's lines, and one of the result's rows, in pieces of 16 bytes.
+        lines = (-(-(size - stride) // (2 * stride)) + 1 + backward) * 2 * stride
+        pieces = lines * (_STRIP + 4) + (3 + backward) * _STRIP * (2 * fields["groups"] + 1)
+        each = min(each, gpu.blocks(16 * pieces))
+    strips, most = fields["images"] * fields["strips"], each * gpu.multiprocessors
     # No block then starts on two strips.
     even = most // strips * strips
     blocks = even if even >= 0.9 * most else most
@@ -158,7 +166,7 @@ class _Stem(torch.autograd.Function):
         fields, channels = call.fields, padded(len(weight))
         taps_across, fresh = fields["taps_across"], 2 * fields["stride"]
         y = new_channels_last((len(x), channels, *fields["output_size"]), call.dtype, x.device)
-        blocks, partials = _blocks(x, fields, 3 if taps_across == 7 or fields["groups"] == 4 else 4)
+        blocks, partials = _blocks(x, fields, backward=False)
         sums = y.new_empty((partials, 2, channels), dtype=torch.float64) if call.moments else None
         lines = taps = None
         if call.differentiable:
@@ -201,7 +209,7 @@ class _Stem(torch.autograd.Function):
         weight, lines, taps, affine = ctx.saved_tensors
         call, (filters, inputs, size, _) = ctx.call, weight.shape
         groups = call.fields["groups"]
-        blocks, partials = _blocks(dy, call.fields, 2 if size == 7 or groups == 4 else 4)
+        blocks, partials = _blocks(dy, call.fields, backward=True)
         terms = dy.new_empty((partials, 16 * groups, size, size + 1, 4), dtype=torch.float32)
         sums = dx_terms = None
         if any(ctx.needed):

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 namespace zoo {
 
@@ -60,7 +61,11 @@ using StridedOut = Strided<void>;
     return zoo::last_error();                                                       \
   }
 
-inline const char* last_error() {
+// A launcher that has no kernel for its call leaves the reason here.
+static thread_local const char* refusal;
+
+static const char* last_error() {
+  if (refusal) return std::exchange(refusal, nullptr);
   const cudaError_t error = cudaGetLastError();
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
 }

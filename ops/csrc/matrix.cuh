@@ -1,7 +1,7 @@
 // Products of 16-bit tiles in shared memory on the tensor cores, and the copies that fill the
 // tiles.
 //
-// The products are launched on sm_90 alone, whose shared memory their tiles need.
+// The products need sm_80. An instruction that the target lacks traps, which fails the launch.
 #pragma once
 
 #include "activation.cuh"
@@ -9,15 +9,17 @@
 
 namespace zoo {
 
-// For other cards such a kernel returns at once, which keeps its build short.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ != 900
-constexpr bool kHasTiles = false;
-#else
-constexpr bool kHasTiles = true;
-#endif
-
 // The CPU emulator brings its own versions of these.
 #ifdef __CUDACC__
+
+// The target's compute capability, such as 90.
+__device__ constexpr int architecture() {
+#ifdef __CUDA_ARCH__
+  return __CUDA_ARCH__ / 10;
+#else
+  return 0;
+#endif
+}
 
 __device__ __forceinline__ char* dynamic_shared_memory() {
   extern __shared__ uint4 memory[];
@@ -75,6 +77,8 @@ __device__ __forceinline__ void store_transposed(void* row, const uint32_t (&fro
                :
                : "r"(address), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
                : "memory");
+#else
+  __trap();
 #endif
 }
 
@@ -94,12 +98,18 @@ __device__ __forceinline__ void multiply_add(float (&c)[4], const uint32_t (&a)[
     ZOO_MMA("bf16");
   }
 #undef ZOO_MMA
+#else
+  __trap();
 #endif
 }
 
 #endif
 
 constexpr int kWarp = 32;
+constexpr char kNeeds16Bits[] = "the tensor cores take only float16 and bfloat16";
+
+// Where the target lacks `multiply_add`, a kernel traps at once, which keeps its build short.
+__device__ __forceinline__ bool has_mma() { return architecture() >= 80; }
 
 // `pending` is at most 3.
 __device__ __forceinline__ void wait_for_copies(int pending) {

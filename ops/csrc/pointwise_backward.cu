@@ -124,7 +124,7 @@ constexpr int blocks_of(int depth, int width, int threads) {
 template <typename T, int Height, int Depth, int Width, int Threads>
 __global__ void __launch_bounds__(Threads, blocks_of(Depth, Width, Threads))
     pointwise_backward_kernel(const PointwiseBackwardParams p) {
-  if (!kHasTiles) return;
+  if (!has_mma()) return __trap();
   using Tiles = BackwardTiles<T, Height, Depth, Width, Threads>;
   using Input = typename Tiles::Input;
   const Tiles tiles;
@@ -243,6 +243,7 @@ template <typename T, int Height, int Depth, int Width, int Threads>
 void launch_if_chosen(const PointwiseBackwardParams& p, const Context& context) {
   const int tile[kParts] = {Height, Depth, Width, Threads};
   if (memcmp(tile, p.tile, sizeof(tile))) return;
+  refusal = nullptr;
   launch_with_memory(pointwise_backward_kernel<T, Height, Depth, Width, Threads>,
                      dim3(ceil_div(p.dx.channels, Width), p.partials), Threads,
                      BackwardTiles<T, Height, Depth, Width, Threads>::bytes(p), context, p);
@@ -251,6 +252,7 @@ void launch_if_chosen(const PointwiseBackwardParams& p, const Context& context) 
 template <typename T>
 void pointwise_backward(const PointwiseBackwardParams& p, const Context& context) {
   if constexpr (sizeof(T) == 2) {
+    refusal = "there is no such tile";
     launch_if_chosen<T, 64, 64, 64, 256>(p, context);
     launch_if_chosen<T, 32, 64, 256, 256>(p, context);
     launch_if_chosen<T, 64, 128, 128, 256>(p, context);
@@ -258,6 +260,11 @@ void pointwise_backward(const PointwiseBackwardParams& p, const Context& context
     launch_if_chosen<T, 64, 256, 64, 256>(p, context);
     launch_if_chosen<T, 32, 256, 128, 256>(p, context);
     launch_if_chosen<T, 32, 512, 64, 256>(p, context);
+    // For cards with less shared memory.
+    launch_if_chosen<T, 32, 128, 128, 256>(p, context);
+    launch_if_chosen<T, 32, 256, 64, 256>(p, context);
+  } else {
+    refusal = kNeeds16Bits;
   }
 }
 

@@ -65,7 +65,7 @@ struct Cursor {
 
 template <typename T, int Height, int Width, int Threads, int Blocks>
 __global__ void __launch_bounds__(Threads, Blocks) pointwise_kernel(const PointwiseParams p) {
-  if (!kHasTiles) return;
+  if (!has_mma()) return __trap();
   using Tiles = ForwardTiles<T, Height, Width, Threads>;
   using Input = typename Tiles::Input;
   using Output = typename Tiles::Output;
@@ -178,6 +178,7 @@ template <typename T, int Height, int Width, int Threads, int Blocks>
 void launch_if_chosen(const PointwiseParams& p, const Context& context) {
   const int tile[kParts] = {Height, Width, Threads, Blocks};
   if (memcmp(tile, p.tile, sizeof(tile))) return;
+  refusal = nullptr;
   launch_with_memory(pointwise_kernel<T, Height, Width, Threads, Blocks>,
                      dim3(ceil_div(p.y.channels, Width), p.partials), Threads,
                      ForwardTiles<T, Height, Width, Threads>::bytes(p), context, p);
@@ -186,10 +187,13 @@ void launch_if_chosen(const PointwiseParams& p, const Context& context) {
 template <typename T>
 void pointwise_forward(const PointwiseParams& p, const Context& context) {
   if constexpr (sizeof(T) == 2) {
+    refusal = "there is no such tile";
     launch_if_chosen<T, 128, 64, 256, 2>(p, context);
     launch_if_chosen<T, 64, 128, 256, 2>(p, context);
     launch_if_chosen<T, 128, 128, 256, 1>(p, context);
     launch_if_chosen<T, 128, 256, 256, 1>(p, context);
+  } else {
+    refusal = kNeeds16Bits;
   }
 }
 

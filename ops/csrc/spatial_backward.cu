@@ -93,7 +93,7 @@ __device__ __forceinline__ void store_taps(const SpatialBackwardParams& p,
 template <typename T>
 __global__ void __launch_bounds__(kBlock, 1)
     spatial_backward_kernel(const SpatialBackwardParams p) {
-  if (!kHasTiles) return;
+  if (!has_warpgroups()) return __trap();
   const unsigned pitch = p.width + 1, image = (p.height + 1) * pitch;
   const uint64_t chunks = ceil_div(p.images * image, kChunk);
   const unsigned begin = chunks * blockIdx.z / gridDim.z;
@@ -144,6 +144,8 @@ void spatial_backward(const SpatialBackwardParams& p, const Context& context) {
     // More than `kRepeated`, since memcheck takes an operand's three sets for separate memory.
     const int bytes = kPatternBytes + (kDyRing + kXRing + 3 * kTerms) * kPixelBytes;
     launch_with_memory(spatial_backward_kernel<T>, grid, kBlock, bytes, context, p);
+  } else {
+    refusal = kNeeds16Bits;
   }
 }
 

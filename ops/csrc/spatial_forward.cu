@@ -255,7 +255,7 @@ __device__ __forceinline__ void store_maxima(const SpatialParams& p, const Step&
 
 template <typename T, bool Sums>
 __global__ void __launch_bounds__(kGroup, 2) spatial_kernel(const SpatialParams p) {
-  if (!kHasTiles) return;
+  if (!has_warpgroups()) return __trap();
   const SpatialTiles<T> tiles;
   const unsigned total = p.images * ceil_div(p.width, kStrip) * (ceil_div(p.height, 2) + 1);
   const unsigned begin = uint64_t{total} * blockIdx.y / gridDim.y;
@@ -321,6 +321,8 @@ void spatial_forward(const SpatialParams& p, const Context& context) {
     launch_with_memory(p.sums ? spatial_kernel<T, true> : spatial_kernel<T, false>,
                        dim3(ceil_div(p.y.channels, kDepth), p.partials), kGroup,
                        SpatialTiles<T>::kBytes, context, p);
+  } else {
+    refusal = kNeeds16Bits;
   }
 }
 

@@ -76,6 +76,16 @@ class Stem {
   }
   __device__ __forceinline__ int column(int word) const { return word / 2 * 8 + lane % 4 * 2; }
 
+  __device__ __forceinline__ void store_unit(T* row, int unit, const uint32_t (&words)[4]) const {
+    if (architecture() >= 90) return store_transposed(in_row(row, unit), words);
+    const auto first = reinterpret_cast<uint16_t*>(row) + unit * pitch(groups);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int w = i / 2, k = i % 2;
+      first[(column(w) + k) * pitch(groups) + filter(w % 2)] = words[w] >> 16 * k;
+    }
+  }
+
   template <int Lines>
   __device__ __forceinline__ void convolve(Sums& sums, const uint4* ring, int step,
                                            int unit) const {

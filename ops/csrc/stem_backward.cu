@@ -169,7 +169,7 @@ struct FilterNorm {
 template <typename T, int K, int S, bool Fixed>
 __global__ void __launch_bounds__(kStemThreads, K == 7 ? 2 : 4)
     stem_backward_kernel(const __grid_constant__ StemBackwardParams p) {
-  if (!kHasTiles) return;
+  if (!has_mma()) return __trap();
   using G = Stem<T, K, S>;
   using Tiles = StemTiles<T, K, S>;
   await_inputs();
@@ -264,6 +264,8 @@ void stem_backward(const StemBackwardParams& p, const Context& context) {
           p.affine ? stem_backward_kernel<T, K, S, true> : stem_backward_kernel<T, K, S, false>;
       launch_with_memory(kernel, p.blocks, kStemThreads, StemTiles<T, K, S>{p}.bytes(), context, p);
     });
+  } else {
+    refusal = kNeeds16Bits;
   }
 }
 

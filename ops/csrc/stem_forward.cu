@@ -89,7 +89,7 @@ class Incoming {
 
 template <typename T, int K, int S>
 __global__ void __launch_bounds__(kStemThreads, K == 7 ? 3 : 4) stem_kernel(const StemParams p) {
-  if (!kHasTiles) return;
+  if (!has_mma()) return __trap();
   using G = Stem<T, K, S>;
   await_inputs();
   const G stem(p);
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kStemThreads, K == 7 ? 3 : 4) stem_kernel(cons
           pairs[w] = Pack<T, 2>::round({pair[0], pair[1]});
           words[w] = pairs[w].word[0] ^ flips[w % 2];
         }
-        store_transposed(stem.in_row(row_at(top + row), unit), words);
+        stem.store_unit(row_at(top + row), unit, words);
         if (!counted || unsigned(top + row) >= p.size[0]) continue;
         if (count == 0) moments[0].origin = pairs[0][0], moments[1].origin = pairs[1][0];
         const auto add = [&](int limit) {
@@ -254,6 +254,8 @@ void stem_forward(const StemParams& p, const Context& context) {
       const int bytes = kLines<G> * kSlots * 16 + 3 * kStripWidth * G::pitch(p.groups) * sizeof(T);
       launch_with_memory(stem_kernel<T, K, S>, p.blocks, kStemThreads, bytes, context, p);
     });
+  } else {
+    refusal = kNeeds16Bits;
   }
 }
 

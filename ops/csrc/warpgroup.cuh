@@ -16,8 +16,10 @@ constexpr int kGroup = 4 * kWarp, kDepth = 64, kPixelBytes = 128, kPatternBytes 
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define ZOO_HOPPER(...) asm volatile(__VA_ARGS__)
+__device__ constexpr bool has_warpgroups() { return true; }
 #else
-#define ZOO_HOPPER(...)
+#define ZOO_HOPPER(...) __trap()
+__device__ constexpr bool has_warpgroups() { return false; }
 #endif
 
 __device__ __forceinline__ unsigned shared_address(const void* at) {

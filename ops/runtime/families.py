@@ -22,6 +22,7 @@ import torch
 from filelock import FileLock
 
 from zoo.ops.runtime import build, card
+from zoo.ops.runtime.binding import DTYPES
 
 
 class Family(NamedTuple):
@@ -31,10 +32,13 @@ class Family(NamedTuple):
     passed: tuple[int, ...] = ()
     #: The architectures that it is written for.
     cards: Container[int] = range(build.OLDEST_ARCHITECTURE, 1000)
+    dtypes: tuple[torch.dtype, ...] = DTYPES
 
 
 #: The kernels that no other row names. The other families need them.
 BASIC = "basic"
+#: Inputs and outputs that choose each tile of the 1×1 kernels, and fill none.
+WIDTHS = ((72, 20), (232, 44), (136, 68), (228, 116), (60, 132), (100, 140), (68, 260))
 
 FAMILIES = {
     BASIC: Family(
@@ -70,9 +74,14 @@ FAMILIES = {
         passed=(90,),
     ),
     "1x1": Family(
-        ("pointwise residual train", "pointwise pair train", "pointwise shuffle unit train"),
+        (
+            "pointwise pair train",
+            "pointwise shuffle unit train",
+            *[f"pointwise residual from {inputs} to {outputs} train" for inputs, outputs in WIDTHS],
+        ),
         passed=(90,),
-        cards=(90,),
+        cards=range(80, 1000),
+        dtypes=DTYPES[1:],
     ),
     "stem": Family(
         (
@@ -81,7 +90,8 @@ FAMILIES = {
             "stem (8, 3, 3, 3) stride 1 on (7, 9) bias",
         ),
         passed=(90,),
-        cards=(90,),
+        cards=range(80, 1000),
+        dtypes=DTYPES[1:],
     ),
     "3x3": Family(
         (
@@ -90,6 +100,7 @@ FAMILIES = {
         ),
         passed=(90,),
         cards=(90,),
+        dtypes=DTYPES[1:],
     ),
 }
 

@@ -61,6 +61,13 @@ def test_a_wrong_kernel_is_named_and_the_rest_are_still_checked(kernel_device, c
     assert (wrong.split(), right.split()) == (["wrong", "FAILED"], ["right", "0.0e+00"])
 
 
+def test_a_dropped_family_fails_the_whole(capsys):
+    with pytest.raises(UserError, match="1 of the checks failed"):
+        rows = {"right": [lambda *_: 0.0]}
+        doctor.run_checks(rows, torch.device("cpu"), [torch.float32], ["The stem kernels failed"])
+    assert "The stem kernels failed" in capsys.readouterr().out
+
+
 def test_a_right_step_passes_and_a_wrong_gradient_is_named(kernel_device):
     assert check_small_step(kernel_device, lambda: 1) < 1e-3
     with pytest.raises(CheckFailed, match=r"the gradients of 0\..* are off by"):

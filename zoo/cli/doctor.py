@@ -5,9 +5,9 @@
     zoo doctor op=resnet18_step
 
 Values, gradients and updated state are compared with the reference in float64, in each dtype that
-the GPU has: first for each op, then for training steps that replay from a CUDA graph. The exit
-status is 1 if the kernels cannot be built, or if a check fails. CUDA_VISIBLE_DEVICES chooses the
-card.
+the GPU has: first for each op, then for training steps that replay from a CUDA graph. It also
+renews the verdicts on kernels that are new to this card. The exit status is 1 if the kernels cannot
+be built, or if a check fails. CUDA_VISIBLE_DEVICES chooses the card.
 """
 
 import platform
@@ -28,8 +28,8 @@ from zoo.errors import UserError, unknown_name
 from zoo.ops import kernels
 from zoo.ops.checks import all_cases
 from zoo.ops.checks.harness import check_values
-from zoo.ops.runtime import build, side_stream, toolkit
-from zoo.ops.runtime.backend import describe_kernels
+from zoo.ops.runtime import build, families, side_stream, toolkit
+from zoo.ops.runtime.backend import describe_kernels, on_trial
 from zoo.training.precision import pick_device, pick_dtype, precision_name
 from zoo.weights.create import create_model
 
@@ -50,21 +50,29 @@ def run(config: Config) -> None:
     if device.type != "cuda":
         print("\nTorch finds no GPU. Every op takes its PyTorch reference: nothing to check.")
         return
-    with kernels("cuda"):
+    with kernels("cuda"), on_trial(*families.FAMILIES):
         started = time.perf_counter()
         path = describe_kernels(device)
         print(f"\n{path}, ready in {time.perf_counter() - started:.1f} s\n")
+        if config["op"] is None:
+            families.forget(device)
+        dropped = list(families.failures(device).values())
+        for line in dropped:
+            print(line, flush=True)
         dtypes = dict.fromkeys([torch.float32, torch.float16, pick_dtype("auto", device)])
-        run_checks(checks, device, list(dtypes))
+        run_checks(checks, device, list(dtypes), dropped)
 
 
 def run_checks(
-    checks: Mapping[str, Sequence[Check]], device: torch.device, dtypes: Sequence[torch.dtype]
+    checks: Mapping[str, Sequence[Check]],
+    device: torch.device,
+    dtypes: Sequence[torch.dtype],
+    earlier_failures: Sequence[str] = (),
 ) -> None:
     """Print each row's largest relative error in each dtype, and raise if any is too large."""
     width = max(map(len, checks))
     print(f"{'':<{width}}", *(f"{precision_name(dtype):>8}" for dtype in dtypes))
-    failures = []
+    failures = list(earlier_failures)
     for row, calls in checks.items():
         cells = []
         for dtype in dtypes:

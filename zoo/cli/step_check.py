@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zoo.fusion.replay.policy import direct_launches
-from zoo.ops.checks.harness import CheckFailed, relative_error
+from zoo.ops.checks.harness import CheckFailed, as_a_large_batch, relative_error
 from zoo.ops.runtime.backend import cuda_math, kernels
 from zoo.ops.runtime.capture import Session
 from zoo.training.graphs import EAGER_CALLS, Graphed
@@ -27,6 +27,7 @@ _SLACK = 0.03
 
 
 @cuda_math(tf32=False, autotune=False, deterministic=True)
+@as_a_large_batch()
 def check_step(
     build: Callable[[], nn.Module],
     device: torch.device,

@@ -14,14 +14,17 @@ from zoo.ops.conv.convolution import convolve
 from zoo.ops.conv.packing import Filters
 from zoo.ops.image.norm_act import settle
 from zoo.ops.image.pending import Norm, Pending
+from zoo.ops.runtime import card
 from zoo.ops.runtime.backend import cuda_math
+from zoo.ops.runtime.families import WIDTHS
 
 
 @pytest.fixture
 def device(kernel_device):
     if not tiles.available(torch.empty(0, dtype=torch.bfloat16, device=kernel_device)):
-        pytest.skip("The 1×1 kernels need compute capability 9.")
-    return kernel_device
+        pytest.skip("The 1×1 kernels need compute capability 8.")
+    with harness.as_a_large_batch():
+        yield kernel_device
 
 
 @pytest.fixture
@@ -36,17 +39,14 @@ def launches(monkeypatch):
     return seen
 
 
-# Inputs and outputs that choose each tile, and fill none.
-WIDTHS = [(72, 20), (232, 44), (136, 68), (228, 116), (60, 132), (100, 140), (68, 260)]
-
-
 @pytest.mark.parametrize("widths", WIDTHS, ids=str)
 def test_each_tile_matches_float64(device, launches, widths):
     on_gpu = device.type == "cuda"
     case = residual_case(*widths, size=(91, 77) if on_gpu else (5, 9))
     for dtype in (torch.bfloat16, torch.float16)[: 1 + on_gpu]:
         harness.check_values(case, device, dtype)
-    assert any(fields.get("settled") is not None for fields in launches)
+    if card.of(device).is_timed:  # The widest tiles fit no smaller card.
+        assert any(fields.get("settled") is not None for fields in launches)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

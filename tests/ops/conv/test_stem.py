@@ -35,7 +35,7 @@ STEMS = [
 @pytest.fixture
 def launches(kernel_device, monkeypatch):
     if not tiles.available(torch.empty(0, dtype=torch.bfloat16, device=kernel_device), "stem"):
-        pytest.skip("The stem's kernels need compute capability 9.")
+        pytest.skip("The stem's kernels need compute capability 8.")
     seen, kernel = [], stem._backward
     monkeypatch.setattr(
         stem, "_backward", lambda dtype, **fields: seen.append(fields) or kernel(dtype, **fields)

@@ -54,7 +54,9 @@ LIBRARIES = Libraries()
 
 
 def launch(function, params, dtype, device):
-    context = binding._Context(None, binding.DTYPES.index(dtype), 0, MULTIPROCESSORS, 9)
+    architecture, count, shared_bytes = card.of(device)
+    number = 1000 * architecture + (shared_bytes >> 10)
+    context = binding._Context(None, binding.DTYPES.index(dtype), number, count, architecture // 10)
     return function(ctypes.byref(params), ctypes.byref(context))
 
 
@@ -72,14 +74,14 @@ def mm(a, b, out_dtype=None, **options):
 
 
 @contextmanager
-def emulate():
-    """Inside the block, CPU tensors take the kernels, under `kernels=cuda`."""
+def emulate(gpu=H100):
+    """Inside the block, CPU tensors take the kernels as on that card, under `kernels=cuda`."""
     with ExitStack() as stack:
         stack.enter_context(patch.object(backend, "KERNEL_DEVICE", "cpu"))
         stack.enter_context(patch.object(backend, "_build_problem", lambda: None))
         stack.enter_context(patch.object(build, "libraries", lambda: LIBRARIES))
         stack.enter_context(patch.object(binding, "_launch", launch))
-        stack.enter_context(patch.object(card, "of", lambda _: H100))
+        stack.enter_context(patch.object(card, "of", lambda _: gpu))
         stack.enter_context(patch.object(families, "failures", lambda _: {}))
         stack.enter_context(patch.object(torch, "cudnn_convolution_relu", cudnn_relu))
         stack.enter_context(patch.object(torch, "cudnn_convolution_add_relu", cudnn_add_relu))

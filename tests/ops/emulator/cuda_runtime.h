@@ -54,6 +54,8 @@ static std::function<void()> body;
 static cudaError_t error;
 alignas(16) static char shared_memory[kSharedBytes];
 static size_t shared_bytes;
+// Of the card that is emulated.
+static int capability, most_shared_bytes;
 
 static void yield() {
   if (!_setjmp(threads[current])) _longjmp(scheduler, 1);
@@ -138,7 +140,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   const int size = blockDim.x * blockDim.y * blockDim.z;
   emulator::shared_bytes = config->dynamicSmemBytes;
   if (size < 1 || size > emulator::kMaxThreads || gridDim.y > 65535 || gridDim.z > 65535 ||
-      emulator::shared_bytes > emulator::kSharedBytes) {
+      emulator::shared_bytes > emulator::most_shared_bytes) {
     return emulator::error = cudaErrorInvalidConfiguration;
   }
   emulator::body = [&] { kernel(args...); };
@@ -155,11 +157,17 @@ static cudaError_t cudaGetLastError() {
   emulator::error = cudaSuccess;
   return error;
 }
-static const char* cudaGetErrorString(cudaError_t) { return "invalid configuration"; }
-static cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+static const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorLaunchFailure ? "the kernel trapped" : "invalid configuration";
+}
+// The number of a device says what card it is: 86099 is an sm_86 with 99 KB for a block.
+static cudaError_t cudaSetDevice(int number) {
+  emulator::capability = number / 1000, emulator::most_shared_bytes = number % 1000 << 10;
+  return cudaSuccess;
+}
 static cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
 static cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
-  return *value = emulator::kSharedBytes, cudaSuccess;
+  return *value = emulator::most_shared_bytes, cudaSuccess;
 }
 template <typename Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel, cudaFuncAttribute, int) {
@@ -172,6 +180,7 @@ static cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream
 static void __syncthreads() { emulator::wait(emulator::block_barrier); }
 static void __syncwarp() { emulator::wait(emulator::warp_barriers[emulator::current / 32]); }
 static void __threadfence() {}
+static void __trap() { emulator::error = cudaErrorLaunchFailure; }
 
 static int __syncthreads_or(int predicate) {
   static bool any;
@@ -249,6 +258,7 @@ static void require_shared(const void* address) {
 
 }  // namespace emulator
 
+static int architecture() { return emulator::capability; }
 static char* dynamic_shared_memory() { return emulator::shared_memory; }
 
 // A copy spoils its target at once, and arrives as late as it may.
@@ -290,6 +300,7 @@ void load_matrices(uint32_t (&to)[4], const void* row) {
 }
 
 static void store_transposed(void* row, const uint32_t (&from)[4]) {
+  if (architecture() < 90) return __trap();
   using namespace emulator;
   require_shared(row);
   mailbox[current] = uintptr_t(row);
@@ -328,6 +339,7 @@ void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b
 static unsigned shared_address(const void* at) {
   return static_cast<const char*>(at) - emulator::shared_memory;
 }
+static bool has_warpgroups() { return architecture() == 90; }
 static void publish_copies() {}
 static void begin_products() {}
 static void commit_products() {}

@@ -62,7 +62,7 @@ def new_card(emulated, monkeypatch, tmp_path):
 
 
 def test_the_cases_of_the_families_launch_every_source(emulated, monkeypatch):
-    cases, launchers = {case.name: case for case in all_cases()}, defaultdict(set)
+    cases, launchers = {case.name: case for case in all_cases(large=True)}, defaultdict(set)
     monkeypatch.setattr(Kernel, "_run", lambda kernel, *_: launchers[name].add(kernel._source))
     for name, family in FAMILIES.items():
         for case in [cases[each] for each in family.cases]:
