@@ -5,7 +5,8 @@ from zoo.ops.checks.harness import Case
 
 def all_cases(large: bool = False) -> list[Case]:
     """The `large` ones are for a GPU, in 16 bits."""
-    from zoo.ops.checks import convolutions, images, mobile, pictures, sequences
+    from zoo.ops.checks import convolutions, images, mobile, pictures, sequences, wide_filters
 
-    small = [*images.CASES, *convolutions.CASES, *mobile.CASES, *pictures.CASES, *sequences.CASES]
+    modules = (images, convolutions, mobile, wide_filters, pictures, sequences)
+    small = [case for module in modules for case in module.CASES]
     return [*small, *convolutions.LARGE_CASES] if large else small

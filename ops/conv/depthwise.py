@@ -34,9 +34,12 @@ from zoo.ops.runtime import side_stream
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import compute_dtype, use_kernels
 from zoo.ops.runtime.binding import Kernel, multiprocessors
+from zoo.ops.runtime.families import BASIC
 
 _forward = Kernel("depthwise_forward", "depthwise")
 _backward = Kernel("depthwise_backward", "depthwise_backward")
+_dilated = Kernel("depthwise_dilated", "depthwise_dilated")
+_dilated_backward = Kernel("depthwise_dilated", "depthwise_dilated_backward")
 
 SIZES, STRIDES = (3, 5), (1, 2)
 _MOST_LANES = 128
@@ -59,23 +62,28 @@ def depthwise(
     stride: int,
     norm: Norm | None = None,
     activation: Activation = Activation.NONE,
+    dilation: int = 1,
 ) -> Tensor:
     """`activation(norm(conv(source)))`, for a (C, 1, K, K) weight and a padding of K // 2.
 
-    The kernels pad the result to a multiple of 8 channels.
+    A 3×3 at stride 1 may be dilated, and is then padded by its dilation. The kernels pad the result
+    to a multiple of 8 channels.
     """
-    return _run(source, weight, stride, norm, activation, pending=False).x
+    return _run(source, weight, stride, dilation, norm, activation, pending=False).x
 
 
-def depthwise_pending(source: Pending, weight: Tensor, stride: int, norm: Norm | None) -> Pending:
+def depthwise_pending(
+    source: Pending, weight: Tensor, stride: int, norm: Norm | None, dilation: int = 1
+) -> Pending:
     """The same with its norm left pending, and its moments taken, for a reader that applies it."""
-    return _run(source, weight, stride, norm, Activation.NONE, pending=True)
+    return _run(source, weight, stride, dilation, norm, Activation.NONE, pending=True)
 
 
 def _run(
     source: Pending,
     weight: Tensor,
     stride: int,
+    dilation: int,
     norm: Norm | None,
     activation: Activation,
     pending: bool,
@@ -86,10 +94,12 @@ def _run(
         raise ValueError(f"The filters must be 3×3 or 5×5, not {size}×{size}.")
     if stride not in STRIDES:
         raise ValueError(f"The stride must be 1 or 2, not {stride}.")
-    norms = () if norm is None else (norm,)
-    if not use_kernels(source.x) or source.x.numel() == 0:
+    if dilation < 1 or (dilation > 1 and (size, stride) != (3, 1)):
+        raise ValueError(f"A {size}×{size} at stride {stride} can't have a dilation of {dilation}.")
+    norms, family = () if norm is None else (norm,), "dilated depthwise" if dilation > 1 else BASIC
+    if not use_kernels(source.x, family) or source.x.numel() == 0:
         x = source.reference().to(dtype)
-        z = F.conv2d(x, weight.to(dtype), None, stride, size // 2, groups=width)
+        z = F.conv2d(x, weight.to(dtype), None, stride, size // 2 * dilation, dilation, width)
         result = Pending(z, width, norms, activation)
         return result if pending else Pending(result.reference().to(dtype), width)
 
@@ -98,7 +108,10 @@ def _run(
     source = source.for_kernels()
     x, affine = source.x, None if source.settled else coefficients([source])
     z = new_images(x, size=[(side + stride - 1) // stride for side in x.shape[2:]])
-    geometry = _geometry(x, weight, stride, source.activation)
+    images, _, height, columns = x.shape
+    geometry = {"images": images, "height": height, "width": columns, "filters": width}
+    geometry |= _dilated_tiling(x, dilation) if dilation > 1 else _tiling(x, size, stride)
+    geometry["activation"] = source.activation.value
     training = norm is not None and norm.training
     sums = _new_sums(x, geometry) if training else None
     result = Pending(z, width, () if pending else norms, activation, sums)
@@ -109,7 +122,7 @@ def _run(
         finished = norm is None or pending or not (training or wants_gradient(norm.weight))
     else:
         finished = not (training or wants_gradient(x, weight, *parameters))
-    _forward(
+    (_dilated if dilation > 1 else _forward)(
         dtype,
         x=x.detach(),
         z=z,
@@ -134,18 +147,24 @@ def _run(
     return Pending(y, width, norms, activation, sums, *stand_in) if pending else Pending(y, width)
 
 
-def _geometry(x: Tensor, weight: Tensor, stride: int, activation: Activation) -> dict[str, int]:
+def _tiling(x: Tensor, size: int, stride: int) -> dict[str, int]:
     """Both kernels' numbers. The channels are cut into equal chunks, whose blocks fill the GPU."""
-    (images, channels, height, width), (filters, _, _, size) = x.shape, weight.shape
-    threads = channels // 2 if size == 3 and x.element_size() == 2 else channels
+    threads = x.shape[1] // 2 if size == 3 and x.element_size() == 2 else x.shape[1]
     chunks = (threads + _MOST_LANES - 1) // _MOST_LANES
     lanes = threads if chunks == 1 else padded((threads + chunks - 1) // chunks)
     # Whole warps, where few lanes then idle: a warp on two ranges takes both of their branches.
     lanes += -lanes % 32 if -lanes % 32 <= lanes // 7 else 0
     partials = max(1, min(multiprocessors(x.device) // chunks, pixels(x) // 32))
-    maps = {"images": images, "height": height, "width": width, "activation": activation.value}
-    taps = {"filters": filters, "size": size, "stride": stride}
-    return {**maps, **taps, "lanes": lanes, "partials": partials}
+    return {"size": size, "stride": stride, "lanes": lanes, "partials": partials}
+
+
+def _dilated_tiling(x: Tensor, dilation: int) -> dict[str, int]:
+    """A thread takes 4 channels, and a warp one pixel if it can, so that it skips taps as one."""
+    threads = x.shape[1] // 4
+    lanes = min(threads, 32)
+    chunks = (threads + lanes - 1) // lanes
+    partials = max(1, min(2 * multiprocessors(x.device) // chunks, pixels(x) // 32))
+    return {"dilation": dilation, "lanes": lanes, "partials": partials}
 
 
 def _new_sums(x: Tensor, geometry: dict[str, int]) -> Tensor:
@@ -216,7 +235,7 @@ class _Depthwise(torch.autograd.Function):
         summed = spans.any_training or any(ctx.needed)
         dx, sums = new_images(x), _new_sums(x, geometry)
         weight_sums = sums.new_empty((sums.shape[0], x.shape[1], *weight.shape[1:]))
-        _backward(
+        (_dilated_backward if "dilation" in geometry else _backward)(
             x.dtype,
             dy=dy,
             z=None if offers and given_dx_terms is None else z,

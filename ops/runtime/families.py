@@ -102,6 +102,15 @@ FAMILIES = {
         cards=(90,),
         dtypes=DTYPES[1:],
     ),
+    "depthwise 7x7": Family(
+        (
+            "depthwise_7x7 (3, 20, 9, 16) shared float32 bias",
+            "depthwise_7x7 (1, 8, 61, 5) plain bias",
+        )
+    ),
+    "dilated depthwise": Family(
+        ("depthwise_dilated 2 RELU6 20 (7, 9) train", "depthwise_dilated 6 NONE 136 (5, 8) bias")
+    ),
 }
 
 _COMMAND = (sys.executable, "-P", "-m", "zoo.ops.checks.trial")

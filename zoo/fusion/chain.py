@@ -16,6 +16,7 @@ from zoo.fusion.operations import Kind, Op, learns
 from zoo.ops.conv.choose import IMAGE_CHANNELS
 from zoo.ops.conv.convolution import Folded, convolve, convolve_relu
 from zoo.ops.conv.depthwise import depthwise, depthwise_pending
+from zoo.ops.conv.depthwise_7x7 import SIZE, depthwise_7x7
 from zoo.ops.conv.packing import Filters
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import wants_gradient
@@ -38,7 +39,7 @@ class Chain:
     conv: Op | None = None
     norm: Op | None = None
     activation: Op | None = None
-    #: Whether its 1×1 convolution reads `source` before other steps do, and hands it on to them.
+    #: Whether its convolution reads `source` before other steps do, and hands it on to them.
     shares: bool = False
 
     @property
@@ -56,6 +57,11 @@ class Chain:
     @property
     def depthwise(self) -> bool:
         return self.conv is not None and self.conv.detail.depthwise
+
+    @property
+    def depthwise_7x7(self) -> bool:
+        """That kernel applies a bias, and no norm on either side."""
+        return self.conv is not None and self.depthwise and self.conv.detail.shape[-1] == SIZE
 
     @property
     def pointwise(self) -> bool:
@@ -118,7 +124,7 @@ class Chain:
 
     def filters(self, values: Values) -> Filters:
         assert self.conv is not None
-        weight, _, _, stride, padding, groups = self.conv.detail
+        weight, _, _, stride, padding, groups, _ = self.conv.detail
         return Filters((values[weight],), stride, padding, groups, self._shuffle_groups)
 
     def norms(self, values: Values) -> tuple[Norm, ...]:
@@ -141,8 +147,12 @@ class Chain:
         source, norms = self.read(values), self.norms(values)
         if self.conv is None:
             return source._replace(norms=norms, activation=self.activated_by)
-        if self.depthwise:
-            y = depthwise_pending(*self._depthwise(values, norms))
+        if self.depthwise_7x7:
+            bias = norms[0].bias if norms and self.norm is None else None
+            y = self.handed_on(values, depthwise_7x7(source, values[self.conv.detail.weight], bias))
+            y = y._replace(norms=norms if self.norm else ())
+        elif self.depthwise:
+            y = depthwise_pending(**self._depthwise(values, norms))
         else:
             y = self.handed_on(values, convolve(source, self.filters(values), norms))
         return y._replace(activation=self.activated_by)
@@ -150,8 +160,9 @@ class Chain:
     def finish(self, values: Values) -> Tensor:
         if self.rectifies:
             return self.rectified(values).x
-        if self.depthwise:
-            return depthwise(*self._depthwise(values, self.norms(values)), self.activated_by)
+        if self.depthwise and not self.depthwise_7x7:
+            arguments = self._depthwise(values, self.norms(values))
+            return depthwise(**arguments, activation=self.activated_by)
         return settle(self.start(values))
 
     def rectified(self, values: Values, **options: Any) -> Pending:
@@ -164,12 +175,12 @@ class Chain:
         values[self.source.node] = y.source
         return y._replace(source=None)
 
-    def _depthwise(
-        self, values: Values, norms: tuple[Norm, ...]
-    ) -> tuple[Pending, Tensor, int, Norm | None]:
+    def _depthwise(self, values: Values, norms: tuple[Norm, ...]) -> dict[str, Any]:
         assert self.conv is not None
         conv = self.conv.detail
-        return self.read(values), values[conv.weight], conv.stride[0], norms[0] if norms else None
+        tensors = {"source": self.read(values), "weight": values[conv.weight]}
+        geometry = {"stride": conv.stride[0], "dilation": conv.dilation[0]}
+        return {**tensors, **geometry, "norm": norms[0] if norms else None}
 
 
 def chain_from(first: Op) -> Chain | None:

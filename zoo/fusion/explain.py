@@ -174,7 +174,7 @@ def _engine(chain: Chain) -> str:
     one = torch.empty((), dtype=example(chain.conv.node).dtype, device=x.device)
     source = Pending(one.expand([*map(size_hint, x.shape)]), chain.source.width)
     mode = Epilogue.MOMENTS if chain.trains else Epilogue.RELU if chain.rectifies else Epilogue.NONE
-    return choose(source, Filters((one.expand(conv.shape),), *conv[3:]), mode).result.value
+    return choose(source, Filters((one.expand(conv.shape),), *conv[3:6]), mode).result.value
 
 
 def _layer_of(node: fx.Node, path: str) -> str:

@@ -77,13 +77,17 @@ class Convolution(NamedTuple):
     stride: tuple[int, int]
     padding: tuple[int, int]
     groups: int
+    dilation: tuple[int, int] = (1, 1)
 
     @property
     def depthwise(self) -> bool:
-        size = self.shape[-1]
-        fits = self.groups > 1 and size in SIZES and self.shape == (self.groups, 1, size, size)
-        square = self.stride[0] == self.stride[1] and self.stride[0] in STRIDES
-        return fits and square and self.padding == (size // 2, size // 2)
+        """Whether it is one that has a kernel."""
+        size, stride, dilation = self.shape[-1], self.stride[0], self.dilation[0]
+        fits = self.groups > 1 and self.shape == (self.groups, 1, size, size)
+        square = (stride, dilation) == (self.stride[1], self.dilation[1])
+        known = size in SIZES and stride in STRIDES and dilation == 1
+        known = known or (size, stride) == (3, 1) or (size, stride, dilation) == (7, 1, 1)
+        return fits and square and known and self.padding == (size // 2 * dilation,) * 2
 
     @property
     def pointwise(self) -> bool:
@@ -246,22 +250,22 @@ def _numbers(*values: Any) -> list[tuple[int, int]]:
 def _convolution(node: fx.Node, given: Any) -> Op:
     shape, groups = shape_of(given.weight), given.groups or 1
     padding = 0 if given.padding in (None, "valid") else given.padding
+    # Some backbones give every layer of a stage its dilation, which means nothing to a 1×1.
+    (dilation,) = _numbers(1 if shape[2:] == (1, 1) else given.dilation or 1)
     if padding == "same":
         if not shape[2] % 2 == shape[3] % 2 == 1:
             return Op(node, obstacle="its padding is uneven")
-        padding = (shape[2] // 2, shape[3] // 2)
-    stride, padding, dilation, *_ = _numbers(
-        given.stride or 1, padding, given.dilation or 1, *shape
-    )
-    conv = Convolution(given.weight, given.bias, shape, stride, padding, _numbers(groups)[0][0])
-    if dilation != (1, 1):
+        padding = (shape[2] // 2 * dilation[0], shape[3] // 2 * dilation[1])
+    stride, padding, (groups, _), *_ = _numbers(given.stride or 1, padding, groups, *shape)
+    conv = Convolution(given.weight, given.bias, shape, stride, padding, groups, dilation)
+    if dilation != (1, 1) and not conv.depthwise:
         return Op(node, obstacle="it is dilated")
     if example(conv.weight).dtype not in DTYPES:
         return Op(node, obstacle="its weight has neither 16 nor 32 bits")
     if groups <= (_MOST_GROUPS if conv.pointwise else 1) or conv.depthwise:
         return Op(node, Kind.CONVOLUTION, conv, [given.input])
     if shape[:2] == (groups, 1):
-        return Op(node, obstacle="the depthwise kernels are 3×3 and 5×5, with half as much padding")
+        return Op(node, obstacle="no depthwise kernel has its size, stride and padding")
     return Op(node, detail=conv, obstacle=GROUPED)
 
 

@@ -154,12 +154,15 @@ def _shrinks_a_fused_value(op: Op, fused: set[Op]) -> bool:
 
 
 def _share_gradient(op: Op, steps: list[Step], fused: set[Op]) -> None:
-    """Where a 1×1 convolution reads a value first, it adds its gradient to the others' in place."""
+    """A 1×1 or a depthwise 7×7 that reads a value first adds the others' gradient to its own."""
     if len(op.readers) < 2 or not op.width or not fused.issuperset(op.readers):
         return
     readers = [step for step in steps if step.name and not set(op.readers).isdisjoint(step.covers)]
     first = next((step for step in readers if _only_multiplies(step, op)), None)
-    if first is None or len(readers) < 2 or any(op in step.passes_gradient_to for step in readers):
+    if first is None or len(readers) < 2:
+        return
+    in_place = first.chains[0].pointwise
+    if in_place and any(op in step.passes_gradient_to for step in readers):
         return
     place = steps.index(readers[0])
     if first is not readers[0] and not all(chain.movable for chain in first.chains):
@@ -168,11 +171,11 @@ def _share_gradient(op: Op, steps: list[Step], fused: set[Op]) -> None:
     opening, *others = first.chains
     steps.insert(place, replace(first, chains=(replace(opening, shares=True), *others)))
     for place, step in enumerate(steps):
-        if isinstance(step, Residual) and step.own[-1] is op:
+        if in_place and isinstance(step, Residual) and step.own[-1] is op:
             steps[place] = replace(step, pending=True)
 
 
 def _only_multiplies(step: Step, op: Op) -> bool:
-    """Whether all that `step` reads besides parameters is `op`, with one 1×1 product."""
-    single = isinstance(step, alone.Alone | Merged)
-    return single and step.chains[0].source is op and step.chains[0].pointwise
+    """Whether all that `step` reads besides parameters is `op`, with one such convolution."""
+    single = isinstance(step, alone.Alone | Merged) and step.chains[0].source is op
+    return single and (step.chains[0].pointwise or step.chains[0].depthwise_7x7)

@@ -48,7 +48,7 @@ def _hands_over(chain: Chain, reader: Chain) -> bool:
     if chain.pinned:
         return False
     if reader.depthwise:
-        return True
+        return not reader.depthwise_7x7
     fixed = chain.depthwise and not chain.trains
     takes = reader.pointwise and chain.activated_by.masked
     return takes and not (chain.rectifies or reader.rectifies or fixed)
