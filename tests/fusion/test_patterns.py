@@ -91,6 +91,12 @@ BLOCKS = {
     "inception": lambda: Inception(16, 8, (8, 16), (8, 8), 8, pool=nn.MaxPool2d(3, 1, 1), eps=1e-3),
     "placed in the middle": Middle,
     "upsampled": lambda: nn.Sequential(block(16, 12), nn.Upsample(scale_factor=2), block(12, 8)),
+    "depthwise 7x7": lambda: Residual(nn.Conv2d(16, 16, 7, 1, 3, groups=16), block(16, 16, 1)),
+    "dilated": lambda: nn.Sequential(
+        nn.Conv2d(16, 16, 3, padding="same", dilation=3, groups=16),
+        nn.BatchNorm2d(16),
+        block(16, 8, 1, dilation=3),
+    ),
     "dense ragged": lambda: _DenseBlock(4, 16, 2, 6, 0),
 }
 
@@ -109,6 +115,17 @@ def test_a_block_is_as_written(name, device):
 def test_stochastic_depth_is_part_of_its_sum(name):
     (summed,) = [s for s in steps_of(traced(BLOCKS[name](), 16)) if s.name == "residual sum"]
     assert summed.keep is not None and summed.chains[0].norm is not None
+
+
+@pytest.mark.parametrize("name", ["depthwise 7x7", "dilated"])
+def test_nothing_of_a_block_is_left_to_torch(name):
+    assert not left_to_torch(traced(BLOCKS[name](), 16))
+
+
+def test_a_depthwise_7x7_adds_the_gradient_of_the_shortcut():
+    found = traced(nn.Sequential(block(3, 16), BLOCKS["depthwise 7x7"]()), 3)
+    chains = [chain for step in steps_of(found) for chain in step.chains]
+    assert [chain.shares for chain in chains if chain.depthwise] == [True]
 
 
 def test_a_merged_branch_is_not_copied_into_its_concatenation(device, monkeypatch):

@@ -17,6 +17,8 @@ from zoo import accelerate
 from zoo.ops.conv import spatial, tiles
 
 WIDTHS = (4, 6, 8, 12, 16, 18)
+# Sizes and dilations.
+DEPTHWISE = [(3, 1), (5, 1), (7, 1), (3, 2), (3, 4)]
 ACTIVATIONS = [
     torch.relu,
     torch.Tensor.relu,
@@ -93,12 +95,13 @@ class Network(nn.Module):
     def _unit(self, draw, source, width=None, size=None):
         inputs, width = self.widths[source], width or draw.choice(self.choices)
         size, groups = size or draw.choice((1, 1, 3) if self.choices is WIDTHS else (1, 3, 3)), 1
+        dilation = 1
         if size == 3 and width == inputs and draw.random() < 0.8:
-            size, groups = draw.choice((3, 5)), width
+            (size, dilation), groups = draw.choice(DEPTHWISE), width
         elif inputs % 2 == width % 2 == 0 and draw.random() < 0.2:
             groups = 2
         bias = draw.random() < 0.3
-        steps = [nn.Conv2d(inputs, width, size, 1, size // 2, groups=groups, bias=bias)]
+        steps = [nn.Conv2d(inputs, width, size, 1, size // 2 * dilation, dilation, groups, bias)]
         if draw.random() < 0.8:
             steps.append(self._new_norm(draw, width))
         if draw.random() < 0.7:
