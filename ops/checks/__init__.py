@@ -5,8 +5,16 @@ from zoo.ops.checks.harness import Case
 
 def all_cases(large: bool = False) -> list[Case]:
     """The `large` ones are for a GPU, in 16 bits."""
-    from zoo.ops.checks import convolutions, images, mobile, pictures, sequences, wide_filters
+    from zoo.ops.checks import (
+        convolutions,
+        images,
+        joining,
+        mobile,
+        pictures,
+        sequences,
+        wide_filters,
+    )
 
-    modules = (images, convolutions, mobile, wide_filters, pictures, sequences)
+    modules = (images, convolutions, mobile, wide_filters, joining, pictures, sequences)
     small = [case for module in modules for case in module.CASES]
     return [*small, *convolutions.LARGE_CASES] if large else small

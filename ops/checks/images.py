@@ -13,7 +13,6 @@ from zoo.ops.conv.depthwise import depthwise, depthwise_pending
 from zoo.ops.conv.packing import Filters
 from zoo.ops.image import max_pool
 from zoo.ops.image.activation import Activation
-from zoo.ops.image.avg_pool import repeat_pixels
 from zoo.ops.image.layout import trim_channels
 from zoo.ops.image.norm_act import norm_act, settle
 from zoo.ops.image.pending import Norm, Pending
@@ -263,8 +262,6 @@ CASES = [
     _plain(ops.avg_pool2d, (2, 72, 7, 5), 3, 1, 1, count_include_pad=False),
     _plain(ops.avg_pool2d, (2, 1, 7, 9), 2),
     _plain(ops.avg_pool2d, (2, 8, 11, 9), (5, 2), (3, 4), (2, 1), ceil_mode=True),
-    _plain(repeat_pixels, (2, 16, 5, 7), (2, 2)),
-    _plain(repeat_pixels, (2, 8, 1, 3), (3, 1)),
     _plain(ops.adaptive_avg_pool2d, (2, 20, 14, 9), 4),
     _plain(ops.adaptive_avg_pool2d, (2, 272, 7, 9), 1),
     _plain(ops.adaptive_avg_pool2d, (2, 8, 17, 16), 1),

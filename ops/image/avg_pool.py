@@ -1,4 +1,4 @@
-"""Average pooling, with a deterministic backward pass, and upsampling as its transpose."""
+"""Average pooling, with a deterministic backward pass."""
 
 from typing import Any
 
@@ -63,29 +63,3 @@ class _AvgPool(torch.autograd.Function):
         dx = new_images(dy, size=ctx.geometry["input_size"])
         _kernel(dy.dtype, source=dy, target=dx, backward=True, **ctx.geometry)
         return dx, None, None, None
-
-
-def repeat_pixels(x: Tensor, factors: tuple[int, int]) -> Tensor:
-    """Nearest upsampling by whole factors, in the dtype of `x`. The kernels pad its channels."""
-    if not use_kernels(x) or x.numel() == 0:
-        return x.repeat_interleave(factors[0], 2).repeat_interleave(factors[1], 3)
-    return _Repeat.apply(pad_channels(x), factors)
-
-
-class _Repeat(torch.autograd.Function):
-    """The two passes of a pool that sums, the other way round."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, factors: tuple[int, int]) -> Tensor:
-        size = list(x.shape[2:])
-        y = new_images(x, size=[size[0] * factors[0], size[1] * factors[1]])
-        ctx.geometry = {**Window(factors, factors, (0, 0), False).fields(y, size), "sums": True}
-        _kernel(x.dtype, source=x, target=y, backward=True, **ctx.geometry)
-        return y
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        dx = new_images(dy, size=ctx.geometry["output_size"])
-        _kernel(dy.dtype, source=dy, target=dx, **ctx.geometry)
-        return dx, None

@@ -42,10 +42,16 @@ def new_channels_last(shape: Sequence[int], dtype: torch.dtype, device: torch.de
 
 
 def new_images(
-    like: Tensor, channels: int | None = None, size: Sequence[int] | None = None
+    like: Tensor,
+    channels: int | None = None,
+    size: Sequence[int] | None = None,
+    offer: Tensor | None = None,
 ) -> Tensor:
+    """The memory of `offer` is taken if it has the shape and the dtype."""
     images, own_channels, *own_size = like.shape
     shape = (images, channels or own_channels, *(size or own_size))
+    if offer is not None and (offer.shape, offer.dtype) == (shape, like.dtype):
+        return offer.data  # To autograd it is no view, and nobody else's.
     return new_channels_last(shape, like.dtype, like.device)
 
 

@@ -263,13 +263,6 @@ def reads_input(spans: Spans, needed: Sequence[bool]) -> bool:
     return spans.any_training or any(needed[::2])
 
 
-def _output(like: Tensor, channels: int, offer: Tensor | None) -> Tensor:
-    shape = (like.shape[0], channels, *like.shape[2:])
-    fits = offer is not None and (offer.shape, offer.dtype) == (shape, like.dtype)
-    # To autograd it is no view, and nobody else's.
-    return offer.data if offer is not None and fits else new_images(like, channels)
-
-
 def _left_to_copy(xs: list[Tensor], ys: list[Tensor], order: Order) -> tuple[list[Tensor], ...]:
     """The forward kernel's inputs and outputs, without the views that lie in their places."""
     if not order.views:
@@ -357,7 +350,7 @@ class _NormAct(torch.autograd.Function):
         xs, order = [part.x for part in inputs], call.order
         x, addend = xs[0], addends[0].x if addends else None
         offers = zip_longest(order.splits, call.into)
-        ys = [_output(x, padded(width), offer) for width, offer in offers]
+        ys = [new_images(x, padded(width), offer=offer) for width, offer in offers]
         read, written = _left_to_copy(xs, ys, order) if call.into else (xs, ys)
         activated = any([each is not Activation.NONE for each in call.activations])
         masked = all([each.masked for each in call.activations])

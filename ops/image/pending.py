@@ -26,6 +26,10 @@ class Norm(NamedTuple):
     momentum: float | None = 0.1
     eps: float = 1e-5
 
+    @property
+    def only_shifts(self) -> bool:
+        return not self.training and self.running_mean is None and self.weight is None
+
     def reference(self, x: Tensor) -> Tensor:
         if not self.training and self.running_mean is None:
             x = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -69,8 +73,6 @@ class Pending(NamedTuple):
     #: of its result. It then adds its gradient to theirs in place, which saves two passes.
     shared: bool = False
     source: Tensor | None = None
-    #: The concatenation in whose memory `x` already lies.
-    whole: Tensor | None = None
 
     @property
     def settled(self) -> bool:

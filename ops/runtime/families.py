@@ -108,6 +108,15 @@ FAMILIES = {
             "depthwise_7x7 (1, 8, 61, 5) plain bias",
         )
     ),
+    "upsampling": Family(
+        (
+            "upsample_sum bilinear 20 train",
+            "upsample_sum nearest 72 bias",
+            "upsample (2, 72, 1, 2) ((35, 9), None, 'bilinear', None, None)",
+            "upsample (2, 8, 3, 5) (None, 2, 'nearest', None, None)",
+        )
+    ),
+    "concatenation": Family(("join_parts forked",)),
     "dilated depthwise": Family(
         ("depthwise_dilated 2 RELU6 20 (7, 9) train", "depthwise_dilated 6 NONE 136 (5, 8) bias")
     ),

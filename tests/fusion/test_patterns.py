@@ -90,7 +90,6 @@ BLOCKS = {
     "dense": lambda: nn.Sequential(_DenseBlock(5, 16, 2, 8, 0), nn.BatchNorm2d(56), nn.ReLU()),
     "inception": lambda: Inception(16, 8, (8, 16), (8, 8), 8, pool=nn.MaxPool2d(3, 1, 1), eps=1e-3),
     "placed in the middle": Middle,
-    "upsampled": lambda: nn.Sequential(block(16, 12), nn.Upsample(scale_factor=2), block(12, 8)),
     "depthwise 7x7": lambda: Residual(nn.Conv2d(16, 16, 7, 1, 3, groups=16), block(16, 16, 1)),
     "dilated": lambda: nn.Sequential(
         nn.Conv2d(16, 16, 3, padding="same", dilation=3, groups=16),

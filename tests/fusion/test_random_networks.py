@@ -60,7 +60,7 @@ class Network(nn.Module):
         self.widths = [draw.choice((3, 8, 12))]
         makers = [self._unit] * 4 + [self._sum, self._cat] * 2
         makers += [self._branches, self._pool, self._foreign, self._norm, self._halves]
-        makers += [self._excite, self._dense]
+        makers += [self._excite, self._dense, self._upsample, self._upsample, self._csp]
         self._unit(draw, 0)
         for _ in range(draw.randint(3, 7)):
             tensors = [index for index, width in enumerate(self.widths) if width]
@@ -170,6 +170,28 @@ class Network(nn.Module):
         left = self._emit([lambda parts: parts[0]], [both], width - width // 2)
         right = self._emit([lambda parts: parts[1]], [both], width // 2)
         self._join(draw, [left, self._unit(draw, right)])
+
+    def _upsample(self, draw, source):
+        width, mode = self.widths[source], draw.choice(("nearest", "nearest-exact", "bilinear"))
+        corners = (mode == "bilinear" and draw.random() < 0.5) or None
+        small = self._unit(draw, self._emit([nn.AvgPool2d(2)], [source], width), width)
+        resize = lambda x, like: F.interpolate(x, like.shape[2:], None, mode, corners)  # noqa: E731
+        parts = [self._emit([resize], [small, source], width), source]
+        parts[1] = self._unit(draw, source, width) if draw.random() < 0.5 else source
+        draw.shuffle(parts)
+        step, made = draw.choice([(torch.add, width), (lambda *xs: torch.cat(xs, 1), 2 * width)])
+        made = self._emit([step], parts, made)
+        if draw.random() < 0.7:
+            self._unit(draw, made)
+
+    def _csp(self, draw, source):
+        both = self._emit([lambda x: x.chunk(2, 1)], [self._unit(draw, source, 16)], None)
+        parts = [self._emit([lambda halves, i=i: halves[i]], [both], 8) for i in (0, 1)]
+        for _ in range(draw.choice((1, 3))):
+            parts.append(self._emit([torch.add], [parts[-1], self._unit(draw, parts[-1], 8)], 8))
+        joined = self._emit([lambda *parts: torch.cat(parts, 1)], parts, 8 * len(parts))
+        if draw.random() < 0.7:
+            self._unit(draw, joined)
 
     def _pool(self, draw, source):
         pools = [nn.MaxPool2d(3, 1, 1), nn.AvgPool2d(3, 1, 1), lambda x: F.max_pool2d(x, 3, 1, 1)]

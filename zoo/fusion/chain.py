@@ -104,6 +104,13 @@ class Chain:
         return self.activated_by is Activation.RELU and self.folds
 
     @property
+    def ends_in_a_pass(self) -> bool:
+        """Whether its norm and activation take a pass of their own, unless a reader has them."""
+        inside = self.rectifies or (self.depthwise and not self.trains)
+        bias = self.conv and self.conv.detail.bias
+        return not inside and (self.norm or self.activation or bias) is not None
+
+    @property
     def stacked(self) -> Stacked | None:
         if self.conv is None or self.depthwise or self.folds or self.source.width <= IMAGE_CHANNELS:
             return None

@@ -32,6 +32,7 @@ _KINDS = {
     Kind.ACTIVATION: "activation",
     Kind.ADD: "sum",
     Kind.CAT: "concatenation",
+    Kind.UPSAMPLE: "upsampling",
     Kind.SHUFFLE: "shuffle",
     Kind.NORM: "norm",
     Kind.ADAPTIVE_POOL: "average pool",

@@ -130,6 +130,8 @@ def tidy(graph: fx.Graph) -> None:
             made = example(node)
             node.op, node.target, node.args = "call_function", _FACTORIES[name], node.args[1:]
             node.kwargs = {**node.kwargs, "dtype": made.dtype, "device": made.device}
+        elif name == "interpolate":
+            node.args, node.kwargs = fx.node.map_arg((node.args, node.kwargs), _unpacked)  # type: ignore[assignment]
         elif target and target.op != "placeholder" and shape_of(node) and base_of(node) is target:
             for user in [user for user in target.users if order[user] > order[node]]:
                 user.replace_input_with(target, node)
@@ -138,6 +140,12 @@ def tidy(graph: fx.Graph) -> None:
         sizes = name_of(node) and isinstance(example(node), (*_NUMBERS, torch.Size))
         if not node.users and (idle or sizes):
             graph.erase_node(node)
+
+
+def _unpacked(node: fx.Node) -> Any:
+    """A region takes sizes one by one, and no `torch.Size` of them."""
+    listed = node.target is torch.Size and isinstance(node.args[0], tuple | list)
+    return tuple(node.args[0]) if listed else node  # type: ignore[arg-type]
 
 
 def _detach_sizes(graph: fx.Graph) -> None:

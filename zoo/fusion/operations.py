@@ -17,6 +17,7 @@ from zoo.ops.image.activation import Activation
 from zoo.ops.image.excite import Gate
 from zoo.ops.image.layout import pair
 from zoo.ops.image.max_pool import MOST_TAPS
+from zoo.ops.image.upsample import MODES, Interpolation
 from zoo.ops.image.window import make_window
 from zoo.ops.runtime.binding import DTYPES
 from zoo.ops.runtime.torch_private import size_hint
@@ -56,6 +57,7 @@ class Kind(Enum):
     ADD = auto()
     PRODUCT = auto()
     CAT = auto()
+    UPSAMPLE = auto()  # The `Interpolation`, whose sizes may be nodes.
     SHUFFLE = auto()  # The groups.
     SPLIT = auto()  # The widths. Its readers are the parts.
     PART = auto()  # Its place in the split.
@@ -117,9 +119,16 @@ class Op:
         self.readers: list[Op] = []
         #: The channel count, where the result is an (N, C, H, W) tensor that the kernels take.
         self.width: Any = width_of(self.node)
+        #: That of the plain result, or 16 bits where autocast rounds all that is made of it.
+        self.dtype: Any = getattr(example(self.node), "dtype", None)
 
     def __repr__(self) -> str:
         return self.node.name
+
+    @property
+    def convolves(self) -> bool:
+        """On our kernels or on torch's."""
+        return self.kind is Kind.CONVOLUTION or name_of(self.node) in ("conv2d", "conv_transpose2d")
 
     def sole_reader(self) -> "Op | None":
         return self.readers[0] if len(self.readers) == 1 else None
@@ -167,7 +176,18 @@ def read_operations(graph: fx.Graph) -> list[Op]:
         # A weight that was computed must be as the plain model has it, like an output.
         for weight in set(read) - set(images):
             ops[weight].readers.append(ops[graph.output_node()])
+    for op in ops.values():
+        needed = set(map(_dtype_read_by, op.readers))
+        if op.dtype == torch.float32 and len(needed) == 1:
+            op.dtype = needed.pop()
     return list(reversed(ops.values()))
+
+
+def _dtype_read_by(op: Op) -> torch.dtype:
+    """What is left of a float32 input's precision in all that `op` leads to."""
+    pyramid = op.kind is Kind.ADD and any(term.kind is Kind.UPSAMPLE for term in op.inputs)
+    follows = op.convolves or pyramid or op.kind in (Kind.CAT, Kind.UPSAMPLE)
+    return op.dtype if follows and op.dtype in DTYPES else torch.float32
 
 
 def _checked(node: fx.Node) -> Op:
@@ -220,6 +240,8 @@ def _read(node: fx.Node, name: str, given: Any) -> Op:
             given.dim in (1, -3) and isinstance(x, tuple | list) and all(map(width_of, x))
         ):
             return Op(node, Kind.CAT, None, list(x))
+        case "interpolate" if width_of(x):
+            return _interpolation(node, given)
         case "adaptive_avg_pool2d":
             return Op(node, Kind.ADAPTIVE_POOL, _numbers(shape_of(node)[-2:])[0], [x])
         case "mean" if width_of(x) and sorted(dim % 4 for dim in given.dim) == [2, 3]:
@@ -282,6 +304,15 @@ def _batch_norm(node: fx.Node, given: Any) -> Op:
     count: Any = counting[0].args[0] if counting else None
     norm = BatchNorm(*tensors, count, training, momentum, eps)
     return Op(node, Kind.NORM, norm, [given.input], counting)
+
+
+def _interpolation(node: fx.Node, given: Any) -> Op:
+    given.mode = given.mode or "nearest"
+    sized = all(isinstance(example(each), torch.SymInt) for each in node.all_input_nodes[1:])
+    if given.mode not in MODES or given.antialias or not sized:
+        return Op(node)
+    how = Interpolation(*[getattr(given, name) for name in Interpolation._fields])
+    return Op(node, Kind.UPSAMPLE, how, [given.input])
 
 
 def _pool(node: fx.Node, name: str, given: Any) -> Op:

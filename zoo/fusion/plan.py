@@ -1,14 +1,29 @@
 """A plan: the records that stand for a region's calls, and the loop that runs them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, fx
 
 from zoo.fusion.chain import Chain, Stacked, Values
 from zoo.fusion.operations import Op
 from zoo.ops.conv.prepacking import Stack, packed_at_once
+from zoo.ops.image.layout import new_images
+
+
+class Placement(NamedTuple):
+    """Some channels of a concatenation. Until that runs, its value is the memory for it."""
+
+    concatenation: fx.Node
+    start: int
+    width: int
+    whole_width: int
+
+    def memory(self, values: Values, like: Tensor, size: Sequence[int] | None) -> Tensor:
+        if self.concatenation not in values:
+            values[self.concatenation] = new_images(like, self.whole_width, size)
+        return values[self.concatenation].narrow(1, self.start, self.width)
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,10 +35,24 @@ class Step:
 
     chains: tuple[Chain, ...] = ()
     own: tuple[Op, ...] = ()
+    #: The results that it should write into a concatenation, if it `can_place` them.
+    places: Mapping[Hashable, Placement] = field(default_factory=dict, kw_only=True)
 
     def run(self, values: Values) -> None:
         """Compute from `values`, and put the results there."""
         raise NotImplementedError
+
+    def offers(
+        self, values: Values, like: Tensor, size: Sequence[int] | None = None
+    ) -> list[Tensor | None]:
+        """The memory of each result that has a place. It is empty if none has."""
+        places = [self.places.get(key) for key in self.writes] if self.places else []
+        return [place and place.memory(values, like, size) for place in places]
+
+    @property
+    def can_place(self) -> bool:
+        """Whether its kernel takes those offers, and keeps no result for its backward pass."""
+        return False
 
     @property
     def covers(self) -> list[Op]:

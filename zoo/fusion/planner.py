@@ -15,9 +15,10 @@ from zoo.fusion.chain import Values
 from zoo.fusion.fusions import FUSIONS, alone
 from zoo.fusion.fusions.merged import Merged
 from zoo.fusion.fusions.residual import Residual
-from zoo.fusion.graph import example, is_differentiable
+from zoo.fusion.graph import is_differentiable
 from zoo.fusion.matching import Matching
 from zoo.fusion.operations import GROUPED, Kind, Op, layout_of, read_operations
+from zoo.fusion.placing import place_terms
 from zoo.fusion.plan import Plan, Step
 from zoo.ops.image.layout import is_planar, trim_channels, wants_gradient
 from zoo.ops.image.norm_act import forget_input
@@ -113,6 +114,7 @@ def make_plan(graph: fx.Graph) -> Plan:
     trains = any(is_differentiable(op.node) for op in ops if op.node.op != "placeholder")
     for op in ops if trains else ():
         _share_gradient(op, steps, matching.claimed)
+    place_terms(steps, matching.claimed)
     # With gradients the packed weights are all kept anyway.
     stacks = [stack for step in steps for stack in step.stacks if trains]
     stacks = [stack for stack in stacks if all(map(is_module_tensor, stack[0]))]
@@ -134,7 +136,7 @@ def _in_order(ops: list[Op], matching: Matching) -> list[Step]:
             for made in filter(None, map(by_node.get, steps[-1].writes)):
                 if not fused.issuperset(made.readers):
                     layout = layout_of(made.node) if made in strict and made.width else None
-                    steps.append(Expose(op=made, dtype=example(made.node).dtype, layout=layout))
+                    steps.append(Expose(op=made, dtype=made.dtype, layout=layout))
         elif op not in fused and op.node.op != "placeholder":
             steps.append(AsWritten(own=(op,), forgets_input=_shrinks_a_fused_value(op, fused)))
         elif op not in fused and op.width and is_differentiable(op.node):

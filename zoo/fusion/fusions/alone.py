@@ -6,6 +6,7 @@ from zoo.fusion.chain import Chain, Values
 from zoo.fusion.matching import Matching
 from zoo.fusion.operations import Op
 from zoo.fusion.plan import Step
+from zoo.ops.image.norm_act import norm_act
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +22,15 @@ class Alone(Step):
         (chain,) = self.chains
         if self.leaves_mask:
             values[chain.end.node] = chain.rectified(values, leaves_mask=True)
+        elif self.places:
+            y = chain.start(values)
+            (values[chain.end.node],) = norm_act([y], into=self.offers(values, y.x))
         else:
             values[chain.end.node] = chain.start(values) if self.pending else chain.finish(values)
+
+    @property
+    def can_place(self) -> bool:
+        return self.chains[0].ends_in_a_pass
 
 
 def match(op: Op, matching: Matching) -> None:

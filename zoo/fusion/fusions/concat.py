@@ -1,19 +1,19 @@
 """A concatenation, its activation, a shuffle and a split, as far as one pass can go."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
 import torch
 
 from zoo.fusion.chain import Chain, Values
-from zoo.fusion.fusions.merged import Merged, Placement
 from zoo.fusion.fusions.residual import in_dtype
 from zoo.fusion.idioms import WIDEST_SHUFFLE
 from zoo.fusion.matching import Matching, with_activation
 from zoo.fusion.operations import Kind, Op
 from zoo.fusion.plan import Step
 from zoo.ops.image.activation import Activation
+from zoo.ops.image.concat import join
 from zoo.ops.image.norm_act import norm_act
 from zoo.ops.image.pending import Pending
 from zoo.ops.runtime.binding import CHANNEL_MULTIPLE, PARTS
@@ -32,11 +32,20 @@ class Concat(Step):
     views: tuple[int, ...] = ()
 
     def run(self, values: Values) -> None:
-        parts = started(self.chains, values)
-        into = [part.whole for part in parts if part.whole is not None]
+        parts = started(self.chains, values, self.own[0].dtype)
+        if len(self.views) == len(parts):
+            values[self.results[0]] = join([part.x for part in parts], values.get(self.results[0]))
+            return
+        into = self.offers(values, parts[0].x)
+        if self.views and self.results[0] in values:
+            into = [values[self.results[0]]]
         options = {"groups": self.groups, "split": self.split, "views": self.views, "into": into}
         ys = norm_act(parts, activation=self.activation, **options)  # type: ignore[arg-type]
         values.update(zip(self.results, ys, strict=True))
+
+    @property
+    def can_place(self) -> bool:
+        return not self.views
 
     @property
     def writes(self) -> list[Hashable]:
@@ -47,9 +56,13 @@ class Concat(Step):
         return [self.chains[place].source for place in self.views]
 
 
-def started(chains: Sequence[Chain], values: Values) -> list[Pending]:
-    """In the dtype of their concatenation."""
+def started(
+    chains: Sequence[Chain], values: Values, needed: torch.dtype | None = None
+) -> list[Pending]:
+    """In the dtype of their concatenation. A finished one is rounded to a narrower `needed`."""
     parts = [chain.start(values) for chain in chains]
+    if needed is not None and needed.itemsize == 2:
+        parts = [in_dtype(part, needed) if part.settled else part for part in parts]
     dtype = reduce(torch.promote_types, {part.x.dtype for part in parts})
     return [in_dtype(part, dtype) for part in parts]
 
@@ -61,35 +74,46 @@ def _fits(widths: Sequence[int], split: Sequence[int], groups: int) -> bool:
     return narrow and max(len(widths), len(split)) <= PARTS
 
 
+def _aligned(widths: Sequence[int]) -> bool:
+    return not any(width % CHANNEL_MULTIPLE for width in widths)
+
+
+def _parts_of(split: Op) -> tuple[tuple[Op, ...], tuple[Hashable, ...]] | None:
+    """The ops of a split and the keys of its parts, unless something reads it as a whole."""
+    parts = {part.detail: part for part in split.readers if part.kind is Kind.PART}
+    keys = [parts[i].node if i in parts else (split, i) for i in range(len(split.detail))]
+    return ((split, *parts.values()), tuple(keys)) if len(parts) == len(split.readers) else None
+
+
+def _match_split(op: Op, matching: Matching) -> None:
+    """A chain's last pass writes the parts, and in the backward pass reads their gradients."""
+    chain = matching.operand(op.inputs[0], lambda chain: chain.ends_in_a_pass)
+    if chain.ops and _aligned(op.detail) and len(op.detail) <= PARTS and (parts := _parts_of(op)):
+        matching.leave(op, Concat((chain,), parts[0], split=tuple(op.detail), results=parts[1]))
+
+
 def match(op: Op, matching: Matching) -> None:
+    if op.kind is Kind.SPLIT:
+        return _match_split(op, matching)
     if op.kind not in (Kind.CAT, Kind.SHUFFLE) or matching.is_fused(op):
         return
     own, activation = with_activation(op) if op.kind is Kind.CAT else ((op,), Activation.NONE)
     widths = [source.width for source in op.inputs]
     groups = op.detail if op.kind is Kind.SHUFFLE else 1
+    if len(widths) > PARTS and _aligned(widths):
+        # They are too many for one pass, so each term is finished in its place.
+        terms, views = tuple(map(Chain, op.inputs)), tuple(range(len(widths)))
+        return matching.leave(op, Concat(terms, (op,), results=(op.node,), views=views))
     if not _fits(widths, [op.width], groups):
         return
     shuffle = own[-1].next(Kind.SHUFFLE) if groups == 1 else None
     if shuffle and not matching.is_fused(shuffle) and _fits(widths, [op.width], shuffle.detail):
         own, groups = (*own, shuffle), shuffle.detail
-    results: list[Hashable] = [own[-1].node]
+    results: tuple[Hashable, ...] = (own[-1].node,)
     split, sizes = own[-1].next(Kind.SPLIT), None
-    if split and _fits(widths, split.detail, groups):
-        parts = {part.detail: part for part in split.readers if part.kind is Kind.PART}
-        if len(parts) == len(split.readers):
-            own, sizes = (*own, split, *parts.values()), tuple(split.detail)
-            results = [parts[i].node if i in parts else (split, i) for i in range(len(sizes))]
-    merged = {
-        chain.end: (place, step, number)
-        for place, step in matching.steps.items()
-        if isinstance(step, Merged)
-        for number, chain in enumerate(step.chains)
-    }
+    if split and _fits(widths, split.detail, groups) and (parts := _parts_of(split)):
+        own, sizes, results = (*own, *parts[0]), tuple(split.detail), parts[1]
     chains = tuple(map(matching.operand, op.inputs))
-    aligned = own == (op,) and len(widths) > 1 and not any(n % CHANNEL_MULTIPLE for n in widths)
+    aligned = own == (op,) and len(widths) > 1 and _aligned(widths)
     views = tuple(i for i, chain in enumerate(chains) if aligned and not chain.ops)
-    for first in [i for i in views if op.inputs[i] in merged and op.inputs[i].sole_reader()][:1]:
-        place, step, number = merged[op.inputs[first]]
-        placement = step.placement or Placement(number, sum(widths[:first]), op.width)
-        matching.leave(place, replace(step, placement=placement))
-    matching.leave(op, Concat(chains, own, activation, groups, sizes, tuple(results), views))
+    matching.leave(op, Concat(chains, own, activation, groups, sizes, results, views))

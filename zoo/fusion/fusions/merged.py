@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from zoo.fusion.chain import Chain, Stacked, Values
 from zoo.fusion.idioms import WIDEST_SHUFFLE
@@ -11,26 +11,14 @@ from zoo.fusion.operations import Kind, Op
 from zoo.fusion.plan import Step
 from zoo.ops.conv.convolution import convolve
 from zoo.ops.conv.packing import Filters
-from zoo.ops.image.layout import new_images
 from zoo.ops.image.norm_act import norm_act
-from zoo.ops.image.pending import Norm, Pending
+from zoo.ops.image.pending import Norm
 from zoo.ops.runtime.binding import CHANNEL_MULTIPLE, PARTS
-
-
-class Placement(NamedTuple):
-    """Which chain gives a part of a concatenation, from which channel on, and the width of that."""
-
-    chain: int
-    start: int
-    width: int
 
 
 @dataclass(frozen=True, eq=False)
 class Merged(Step):
     name = "merged 1×1 convolutions"
-
-    #: One result may be written straight into the concatenation that reads it.
-    placement: Placement | None = None
 
     def run(self, values: Values) -> None:
         first, widths = self.chains[0], [chain.end.width for chain in self.chains]
@@ -38,16 +26,12 @@ class Merged(Step):
         norms = [(chain.norms(values) or [Norm(chain.end.width)])[0] for chain in self.chains]
         y = first.handed_on(values, convolve(first.read(values), filters, tuple(norms)))
         y = y._replace(activation=first.activated_by)
-        results: list[Any] = []
-        if self.placement is None:
-            results += norm_act([y], split=widths)
-        else:
-            number, start, width = self.placement
-            whole = new_images(y.x, width)
-            into = [*[None] * number, whole.narrow(1, start, widths[number])]
-            results += norm_act([y], split=widths, into=into)
-            results[number] = Pending(results[number], widths[number], whole=whole)
+        results = norm_act([y], split=widths, into=self.offers(values, y.x))
         values.update(zip(self.writes, results, strict=True))
+
+    @property
+    def can_place(self) -> bool:
+        return True
 
     @property
     def writes(self) -> list[Hashable]:

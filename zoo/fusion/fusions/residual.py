@@ -57,7 +57,12 @@ class Residual(Step):
             remake = remaker(shortcut.read(values), shortcut.filters(values))
         keep = self.keep and values[self.keep.node]
         options: dict[str, Any] = {"addend": addend, "remake_addend": remake, "keep": keep}
-        return norm_act([term], activation=self.activation, **options)[0]
+        into = self.offers(values, term.x)
+        return norm_act([term], activation=self.activation, into=into, **options)[0]
+
+    @property
+    def can_place(self) -> bool:
+        return True
 
     @property
     def passes_gradient_to(self) -> list[Op]:
