@@ -10,11 +10,12 @@ def all_cases(large: bool = False) -> list[Case]:
         images,
         joining,
         mobile,
+        norms,
         pictures,
         sequences,
         wide_filters,
     )
 
-    modules = (images, convolutions, mobile, wide_filters, joining, pictures, sequences)
+    modules = (images, convolutions, mobile, norms, wide_filters, joining, pictures, sequences)
     small = [case for module in modules for case in module.CASES]
     return [*small, *convolutions.LARGE_CASES] if large else small

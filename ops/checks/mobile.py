@@ -16,7 +16,7 @@ from zoo.ops.image.norm_act import norm_act, settle
 from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.image.window import make_window
 
-NONE, RELU, RELU6, SILU, HARDSWISH = Activation
+NONE, RELU, RELU6, SILU, HARDSWISH, GELU, TANH_GELU, *_, LEAKY = Activation
 
 
 def _activate(x: Tensor, norm: Norm, kind: Activation) -> Tensor:
@@ -89,6 +89,10 @@ CASES = [
         _spread(f"activation {k.name}", partial(_activate, kind=k), maps(20), (20,), mode)
         for k in (SILU, HARDSWISH, RELU6)
         for mode in ("train", "frozen")
+    ),
+    *(
+        _spread(f"activation {k.name}", partial(_activate, kind=k), maps(20), (20,), "train")
+        for k in (GELU, TANH_GELU, LEAKY)
     ),
     *(
         _spread(f"activation {k.name} pooled", partial(_pool, kind=k), maps(8), (8,), "train")

@@ -61,6 +61,8 @@ using StridedOut = Strided<void>;
     return zoo::last_error();                                                       \
   }
 
+constexpr int kWarp = 32;
+
 // A launcher that has no kernel for its call leaves the reason here.
 static thread_local const char* refusal;
 

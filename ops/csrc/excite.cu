@@ -1,13 +1,13 @@
 // Squeeze-and-excite's passes over the maps: y = a·gate, where a = act(scale·x + shift) and the
 // gate is a function of each image's mean of a.
 //
-// A block takes one segment of one image, and a thread 8 channels. Forward, `squeeze` reads x, and
+// Threads take their data as segments.cuh says. Forward, `squeeze` reads x, and
 // `excite` reads x and writes y. Backward, `excite_sums` reads dy and x, and `excite_backward`
 // reads both again and writes dx. The norm's sums depend on the gradient of the mean, which is
 // known only after the first of those. They are linear in it, so that pass sums their terms for
 // each image, and `excite_totals` combines them.
 #include "activation.cuh"
-#include "rows.cuh"
+#include "segments.cuh"
 
 namespace zoo {
 
@@ -42,71 +42,31 @@ struct ExciteTotalsParams {
 // the sums of dy·d, dy·d·c, d and d·c.
 enum Term { kGateGradient, kDy, kDyCentred, kOpen, kOpenCentred, kTerms };
 
-// The block's share of the rows, and this thread's column.
 template <typename T>
-struct Segment {
-  const ExciteParams& p;
-  int image, index, channel;
-  bool inside;
-
-  __device__ __forceinline__ Vector<float> by_channel(const float* table, int row) const {
-    return coefficients(inside ? table : nullptr, row, p.x.channels, channel);
-  }
-  __device__ __forceinline__ Vector<float> by_image(const float* table) const {
-    return by_channel(table, image);
-  }
-
+struct Excited : Segment<ExciteParams> {
   // Calls `body(activate, row, x, dy)` for each of this thread's rows.
   template <bool ReadsDy, typename Body>
   __device__ __forceinline__ void walk(Body body) const {
     constexpr int kUnroll = (ReadsDy ? 6 : 8) / sizeof(T);
     if (!inside) return;
     const auto x = column<T>(p.x, channel), dy = column<T>(p.dy, channel);
-    const unsigned length = ceil_div(p.pixels, p.segments), top = unsigned(image) * p.pixels;
-    const unsigned end = top + min((index + 1) * length, unsigned(p.pixels));
     with_activation(p.activation, [&](auto activate) {
-#pragma unroll 1
-      for (unsigned first = top + index * length + threadIdx.y; first < end;
-           first += kUnroll * blockDim.y) {
-        Vector<T> xs[kUnroll], dys[kUnroll] = {};
-#pragma unroll
-        for (int u = 0; u < kUnroll; ++u) {
-          const unsigned row = min(first + u * blockDim.y, end - 1);
-          xs[u] = x.load(row);
-          if (ReadsDy) dys[u] = dy.load(row);
-        }
-#pragma unroll
-        for (int u = 0; u < kUnroll; ++u) {
-          const unsigned row = first + u * blockDim.y;
-          if (row < end) body(activate, row, xs[u], dys[u]);
-        }
-      }
+      Vector<T> xs[kUnroll], dys[kUnroll] = {};
+      each_row<kUnroll>(
+          [&](int u, unsigned row) {
+            xs[u] = x.load(row);
+            if (ReadsDy) dys[u] = dy.load(row);
+          },
+          [&](int u, unsigned row) { body(activate, row, xs[u], dys[u]); });
     });
   }
-
-  template <typename Value>
-  __device__ __forceinline__ void store_term(int term, int terms, Value value) const {
-    const int begin = blockIdx.x * blockDim.x * kLanes, channels = p.x.channels;
-    const int64_t row = (int64_t{index} * terms + term) * p.images + image;
-    sum_over_block<kLanes>(p.terms + row * channels + begin, channels - begin, value);
-  }
 };
-
-// `Backwards` starts at the end, where the kernel before left its data in the L2 cache.
-template <typename T, bool Backwards, typename Body>
-__device__ __forceinline__ void walk_segments(const ExciteParams& p, Body body) {
-  await_inputs();
-  const int count = p.images * p.segments, channel = first_channel();
-  for (int step = blockIdx.y; step < count; step += gridDim.y) {
-    const int at = Backwards ? count - 1 - step : step;
-    body(Segment<T>{p, at / p.segments, at % p.segments, channel, channel < p.x.channels});
-  }
-}
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 3)
     squeeze_kernel(const __grid_constant__ ExciteParams p) {
-  walk_segments<T, true>(p, [&](const Segment<T>& at) {
+  walk_segments(p, true, [&](const Segment<ExciteParams>& segment) {
+    const Excited<T> at{segment};
     const auto scale = at.by_channel(p.affine, kScale), shift = at.by_channel(p.affine, kShift);
     float sums[kLanes] = {};
     at.template walk<false>([&](auto activate, unsigned, const Vector<T>& x, const Vector<T>&) {
@@ -114,14 +74,15 @@ __global__ void __launch_bounds__(kThreads, 3)
       for (int k = 0; k < kLanes; ++k) sums[k] += activate(fmaf(x[k], scale[k], shift[k]));
     });
     const float share = 1.f / p.pixels;
-    at.store_term(0, 1, [&](int k) { return sums[k] * share; });
+    at.store_term(p.terms, 0, 1, [&](int k) { return sums[k] * share; });
   });
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 3)
     excite_kernel(const __grid_constant__ ExciteParams p) {
-  walk_segments<T, false>(p, [&](const Segment<T>& at) {
+  walk_segments(p, false, [&](const Segment<ExciteParams>& segment) {
+    const Excited<T> at{segment};
     const auto scale = at.by_channel(p.affine, kScale), shift = at.by_channel(p.affine, kShift);
     const auto gate = at.by_image(p.gate);
     const auto y = column<T>(p.result, at.channel);
@@ -139,7 +100,8 @@ __global__ void __launch_bounds__(kThreads, 3)
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 2)
     excite_sums_kernel(const __grid_constant__ ExciteParams p) {
-  walk_segments<T, true>(p, [&](const Segment<T>& at) {
+  walk_segments(p, true, [&](const Segment<ExciteParams>& segment) {
+    const Excited<T> at{segment};
     const auto scale = at.by_channel(p.affine, kScale), shift = at.by_channel(p.affine, kShift);
     const auto mean = at.by_channel(p.affine, kMean);
     float sums[kTerms][kLanes] = {};
@@ -158,7 +120,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     const auto gate_slope = at.by_image(p.gate_slope);
 #pragma unroll
     for (int term = kTerms - 1; term >= 0; --term) {
-      at.store_term(term, kTerms, [&](int k) {
+      at.store_term(p.terms, term, kTerms, [&](int k) {
         return term == kGateGradient ? sums[term][k] * gate_slope[k] : sums[term][k];
       });
     }
@@ -168,7 +130,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 2)
     excite_backward_kernel(const __grid_constant__ ExciteParams p) {
-  walk_segments<T, false>(p, [&](const Segment<T>& at) {
+  walk_segments(p, false, [&](const Segment<ExciteParams>& segment) {
+    const Excited<T> at{segment};
     const auto scale = at.by_channel(p.affine, kScale), shift = at.by_channel(p.affine, kShift);
     const auto slope = at.by_channel(p.dx_terms, kSlope),
                offset = at.by_channel(p.dx_terms, kOffset);
@@ -205,14 +168,6 @@ __global__ void __launch_bounds__(kThreads) excite_totals_kernel(const ExciteTot
   }
   p.sums[int64_t{blockIdx.y} * 2 * p.channels + channel] = sum;
   p.sums[(int64_t{blockIdx.y} * 2 + 1) * p.channels + channel] = product;
-}
-
-inline void launch_segments(void (*kernel)(ExciteParams), const ExciteParams& p,
-                            const Context& context) {
-  // On a small map, wider blocks leave each thread enough rows to be worth its sums.
-  const int widest = p.pixels <= 64 ? 64 : p.pixels <= 256 ? 32 : kReductionColumns;
-  const Tiling tiling = tile(p.x.channels, widest, lesser(p.images * p.segments, 65535));
-  launch(kernel, tiling.grid, tiling.block, context, p);
 }
 
 template <typename T>

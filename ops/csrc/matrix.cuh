@@ -105,7 +105,6 @@ __device__ __forceinline__ void multiply_add(float (&c)[4], const uint32_t (&a)[
 
 #endif
 
-constexpr int kWarp = 32;
 constexpr char kNeeds16Bits[] = "the tensor cores take only float16 and bfloat16";
 
 // Where the target lacks `multiply_add`, a kernel traps at once, which keeps its build short.

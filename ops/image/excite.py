@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zoo.ops.image.activation import Activation
-from zoo.ops.image.layout import new_images, padded, require_like
+from zoo.ops.image.layout import new_images, padded, require_like, segments_of
 from zoo.ops.image.norm import (
     Spans,
     coefficients,
@@ -21,7 +21,7 @@ from zoo.ops.image.norm import (
 from zoo.ops.image.pending import Pending
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import use_kernels
-from zoo.ops.runtime.binding import Kernel, multiprocessors
+from zoo.ops.runtime.binding import Kernel
 
 _squeeze = Kernel("excite", "squeeze")
 _excite = Kernel("excite", "excite")
@@ -32,8 +32,6 @@ _linear = Kernel("excite_linear", "excite_linear")
 _linear_backward = Kernel("excite_linear", "excite_linear_backward")
 
 _TERMS = 5
-_BLOCK_CHANNELS = 128
-_SHORTEST_SEGMENT = 192
 _PARTIALS = 32
 
 
@@ -93,12 +91,7 @@ class _ExciteCall(NamedTuple):
 
 
 def _geometry(x: Tensor, activation: Activation) -> dict[str, int]:
-    """Images are cut into segments where there are too few to fill the GPU."""
-    images, channels, height, width = x.shape
-    blocks = images * ((channels + _BLOCK_CHANNELS - 1) // _BLOCK_CHANNELS)
-    wanted = min(4 * multiprocessors(x.device) // blocks, height * width // _SHORTEST_SEGMENT)
-    sizes = {"images": images, "pixels": height * width, "segments": max(wanted, 1)}
-    return {**sizes, "activation": activation.value}
+    return {**segments_of(x), "activation": activation.value}
 
 
 def _sum_images(kernel: Kernel, count: int, x: Tensor, fields: dict[str, Any]) -> Tensor:

@@ -10,6 +10,9 @@ from zoo.ops.runtime.binding import CHANNEL_MULTIPLE, multiprocessors
 
 Pair = int | Sequence[int]
 
+_BLOCK_CHANNELS = 128
+_SHORTEST_SEGMENT = 192
+
 
 def pair(value: Pair) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
@@ -64,6 +67,14 @@ def new_sums(like: Tensor, channels: int, span: int = 128, blocks: int = 2) -> T
     fitting = blocks * multiprocessors(like.device) // ((channels + span - 1) // span)
     partials = max(1, min(fitting, pixels(like) // 32))
     return like.new_empty((partials, 2, channels), dtype=torch.float64)
+
+
+def segments_of(x: Tensor) -> dict[str, int]:
+    """The sizes of `segments.cuh`. Images are cut up where there are too few to fill the GPU."""
+    images, channels, height, width = x.shape
+    blocks = images * ((channels + _BLOCK_CHANNELS - 1) // _BLOCK_CHANNELS)
+    wanted = min(4 * multiprocessors(x.device) // blocks, height * width // _SHORTEST_SEGMENT)
+    return {"images": images, "pixels": height * width, "segments": max(wanted, 1)}
 
 
 def is_planar(x: Tensor) -> bool:

@@ -72,7 +72,7 @@ def pool(parts: Sequence[Pending], window: Window) -> Tensor:
         values = [part.reference() for part in parts]
         joined = torch.cat(values, 1) if len(values) > 1 else values[0]
         return F.max_pool2d(joined, *window[:3], ceil_mode=window.ceil_mode).to(x.dtype)
-    parts = [p if p.activation.monotonic else Pending(settle(p), p.width) for p in parts]
+    parts = [p if p.activation.masked else Pending(settle(p), p.width) for p in parts]
     parts = [part.for_kernels() for part in parts]
     for part in parts[1:]:
         require_like(x, (x.shape[0], part.x.shape[1], *x.shape[2:]), input=part.x)

@@ -120,6 +120,14 @@ FAMILIES = {
     "dilated depthwise": Family(
         ("depthwise_dilated 2 RELU6 20 (7, 9) train", "depthwise_dilated 6 NONE 136 (5, 8) bias")
     ),
+    "image_norm": Family(
+        (
+            "group_norm (2, 20, 7, 9) both plus wide kept",
+            "group_norm (1, 16, 27, 31) narrow",
+            "layer_scale (3, 64, 4, 5) both plus wide kept",
+        )
+    ),
+    "layer_norm": Family(("layer_norm (3, 20, 7, 9) both", "layer_norm (2, 520, 2, 5) narrow")),
 }
 
 _COMMAND = (sys.executable, "-P", "-m", "zoo.ops.checks.trial")

@@ -75,8 +75,18 @@ def test_a_smooth_activation_keeps_only_its_raw_input(kind, kernel_device):
 
 
 def test_the_enumeration_is_the_kernels_table():
-    assert [each.function for each in Activation] == activation_table._NAMES
-    assert [each.masked for each in Activation] == [True, True, True, False, False]
+    assert [(each.name, each.value) for each in Activation] == [*activation_table._CODES.items()]
+    assert [each.name for each in Activation if each.masked] == ["NONE", "RELU", "RELU6"]
+
+
+@every_kind
+def test_values_and_slopes_are_as_good_as_float32(kind, kernel_device):
+    x = torch.linspace(-8, 8, 1600).view(1, 8, 1, 200).to(kernel_device).requires_grad_()
+    wide = x.detach().cpu().double().requires_grad_()
+    y, expected = settle(Pending(x, 8, (), kind)), kind.reference(wide)
+    y.sum().backward(), expected.sum().backward()
+    for ours, exact in ((y, expected), (x.grad, wide.grad)):
+        torch.testing.assert_close(ours.cpu().double(), exact, rtol=5e-7, atol=1e-6)
 
 
 @pytest.mark.parametrize("code", [Activation.SILU.value, len(Activation)])

@@ -93,7 +93,7 @@ def match(op: Op, matching: Matching) -> None:
         return
     if any(part.width % CHANNEL_MULTIPLE for part in op.inputs[:-1]):
         return
-    chains = [matching.operand(x, lambda chain: chain.activated_by.monotonic) for x in op.inputs]
+    chains = [matching.operand(x, lambda chain: chain.activated_by.masked) for x in op.inputs]
     reader = matching.following(own[-1])
     pending = bool(reader and reader.pointwise and reader.norm and not reader.rectifies)
     matching.leave(own[-1], MaxPool(tuple(chains), own, pending))
