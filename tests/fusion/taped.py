@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from zoo.fusion.replay import policy
 from zoo.ops.runtime import capture
 from zoo.ops.runtime.torch_private import DispatchMode
 
@@ -66,4 +67,5 @@ def taped():
             "total_memory": lambda _: 1 << 32,
         }.items():
             stack.enter_context(patch.object(capture, name, value))
+        stack.callback(policy._release_all)
         yield

@@ -92,25 +92,25 @@ def test_a_stock_model_is_evaluated_without_dynamo(device):
 
 def test_explain_gives_a_verdict_a_table_and_every_obstacle():
     dilated = [block(8, 8, dilation=2) for _ in range(6)]
-    layers = [block(3, 8), nn.SiLU(), *dilated, nn.GroupNorm(2, 8), nn.GELU(), nn.MaxPool2d(2)]
-    model = nn.Sequential(*layers)
+    layers = [block(3, 8), nn.SiLU(), *dilated, nn.GroupNorm(2, 8), nn.Mish(), nn.MaxPool2d(2)]
+    model = nn.Sequential(*layers, nn.LayerNorm(106))
     assert zoo.explain(zoo.accelerate(model)).splitlines() == [
-        "Sequential: 8 of 15 convolutions and norms are fused (53%). "
+        "Sequential: 9 of 16 convolutions and norms are fused (56%). "
         "It will replay once a shape comes back.",
         "",
         "Kind            Calls  Fused  Runs in",
         "convolution         7      1  torch (6), a matrix kernel, chosen on the GPU (1)",
-        "norm                8      7  chain (7), torch (1)",
+        "norm                9      8  chain (7), per-image norm (1), torch (1)",
         "activation          9      8  chain (8), torch (1)",
         "max pool            1      1  max pool (1)",
         "",
         "What stands in the way:",
         "- It is dilated:",
         "    *.* (6)",
-        "- There is no kernel for group_norm:",
-        "    8",
-        "- There is no kernel for gelu:",
+        "- There is no kernel for mish:",
         "    9",
+        "- It is not over the channels of permuted images, or over more than 2048:",
+        "    11",
     ]
 
 

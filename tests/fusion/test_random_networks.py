@@ -7,6 +7,8 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from timm.layers import LayerNorm2d
+from timm.models.convnext import ConvNeXtBlock
 from torch import nn
 from torchvision.models.shufflenetv2 import channel_shuffle
 from torchvision.ops import FrozenBatchNorm2d, SqueezeExcitation, StochasticDepth
@@ -15,6 +17,8 @@ from tests.fusion.plain import program
 from tests.models.parity import assert_as_accurate, observe, on_the_gpu
 from zoo import accelerate
 from zoo.ops.conv import spatial, tiles
+
+pytestmark = pytest.mark.usefixtures("norms_in_float32")
 
 WIDTHS = (4, 6, 8, 12, 16, 18)
 # Sizes and dilations.
@@ -31,6 +35,10 @@ ACTIVATIONS = [
     nn.SiLU(inplace=True),
     F.silu,
     nn.Hardswish(),
+    nn.GELU("tanh"),
+    nn.LeakyReLU(0.2, inplace=True),
+    F.leaky_relu,
+    nn.LeakyReLU(0.3),  # The kernels lack this slope.
 ]
 
 
@@ -61,7 +69,12 @@ class Network(nn.Module):
         makers = [self._unit] * 4 + [self._sum, self._cat] * 2
         makers += [self._branches, self._pool, self._foreign, self._norm, self._halves]
         makers += [self._excite, self._dense, self._upsample, self._upsample, self._csp]
+        makers += [self._image_norm, self._inverted]
         self._unit(draw, 0)
+        if widths is not WIDTHS:
+            inner = self._unit(draw, len(self.widths) - 1, size=1)
+            wide = nn.Conv2d(self.widths[inner], 64, 3, padding=1, bias=False)
+            self._emit([wide, self._new_norm(draw, 64)], [inner], 64)
         for _ in range(draw.randint(3, 7)):
             tensors = [index for index, width in enumerate(self.widths) if width]
             recent = tensors[-1]
@@ -112,6 +125,25 @@ class Network(nn.Module):
     def _norm(self, draw, source):
         width = self.widths[source]
         self._emit([self._new_norm(draw, width), self._activation(draw)], [source], width)
+
+    def _image_norm(self, draw, source):
+        width = self.widths[source]
+        norms = [nn.GroupNorm(draw.choice((1, 2 - width % 2)), width), LayerNorm2d(width)]
+        norms += [nn.InstanceNorm2d(width, affine=draw.random() < 0.5)]
+        steps = [nn.Conv2d(width, width, 1, bias=draw.random() < 0.5)] * (draw.random() < 0.7)
+        steps += [draw.choice(norms), *[self._activation(draw)] * (draw.random() < 0.5)]
+        steps += [StochasticDepth(0.3, "row")] * (draw.random() < 0.3)
+        made = self._emit(steps, [source], width)
+        if draw.random() < 0.6:
+            after = [self._activation(draw)] * (draw.random() < 0.7)
+            self._emit([torch.add, *after], draw.sample([made, source], 2), width)
+
+    def _inverted(self, draw, source):
+        width, options = self.widths[source], {"kernel_size": 3, "ls_init_value": 0.5}
+        options |= {"use_grn": draw.random() < 0.3, "conv_mlp": draw.random() < 0.3}
+        block = ConvNeXtBlock(width, mlp_ratio=2, **options)
+        block.drop_path = draw.choice([nn.Identity(), StochasticDepth(0.3, "row")])
+        self._emit([block], [source], width)
 
     def _sum(self, draw, source):
         width = self.widths[source]
@@ -200,7 +232,7 @@ class Network(nn.Module):
     def _foreign(self, draw, source):
         width = self.widths[source]
         steps = [
-            [nn.GroupNorm(1, width)],
+            [nn.LocalResponseNorm(2)],
             [lambda x: x * x.mean((2, 3), keepdim=True).sigmoid()],
             [nn.Conv2d(width, width, 3, padding=2, dilation=2)],
             [lambda x: x.flip(1) * 1, lambda x: x.mul_(2)],

@@ -139,9 +139,7 @@ class Chain:
         width, bias = self.end.width, self.conv and self.conv.detail.bias
         if self.norm is None:
             return () if bias is None else (Norm(width, bias=values[bias]),)
-        fields: list[Any] = [
-            _flat(values[x]) if type(x) is fx.Node else x for x in self.norm.detail
-        ]
+        fields: list[Any] = [flat(values[x]) if type(x) is fx.Node else x for x in self.norm.detail]
         norm = Norm(width, *fields)
         return (norm if bias is None else _after_bias(norm, values[bias]),)
 
@@ -215,7 +213,7 @@ def _may_be_shared(statistic: fx.Node) -> bool:
     return updated or statistic.op != "placeholder"
 
 
-def _flat(tensor: Tensor) -> Tensor:
+def flat(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() < 2 else tensor.flatten()
 
 

@@ -19,9 +19,9 @@ from zoo.ops.runtime import torch_private
 from zoo.ops.runtime.torch_private import size_expression, tree_leaves
 
 #: The modules whose functions do nothing but compute.
-_PURE = {"torch", "torch.functional", "torch.nn.functional", "_operator", "math"} | {
-    f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special")
-}
+_PURE = {"torch", "torch.functional", "torch.nn.functional", "_operator", "math"}
+_PURE |= {f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special")}
+_PURE |= {"zoo.fusion.spellings"}
 # Python's `+=` and its like.
 _ASSIGNING = {"setitem"} | {f"i{name}" for name in vars(operator) if hasattr(operator, f"i{name}")}
 # These change a tensor's example after the nodes before them have seen it.

@@ -35,12 +35,31 @@ class Idiom(NamedTuple):
     inner: list[fx.Node]
 
 
-def _arguments(node: Any, *names: str) -> list[Any]:
+def operands_of(node: Any, *names: str) -> list[Any]:
     """Those of a call of one of `names`, with a lone tuple unpacked. Else it is empty."""
     if name_of(node).rstrip("_") not in names or node.kwargs:
         return []
     first, *rest = node.args
     return [first, *(rest[0] if len(rest) == 1 and isinstance(rest[0], tuple | list) else rest)]
+
+
+def is_by_channel(node: Any, images: fx.Node, axis: int = 1) -> bool:
+    """Whether `node` has one value for each channel of `images`, which lie along `axis`."""
+    shape, width = shape_of(node), shape_of(images)[axis]
+    wanted = tuple(width if dim == axis else 1 for dim in range(4))
+    fits = isinstance(width, int) and width > 1 and (1,) * (4 - len(shape)) + shape == wanted
+    return fits and example(node).dtype in DTYPES
+
+
+def layer_scale(product: fx.Node) -> tuple[fx.Node, fx.Node] | None:
+    """The images and the factor of a product by a parameter with one value a channel."""
+
+    def is_factor(node: Any) -> bool:
+        given = getattr(node, "op", None) == "placeholder" or name_of(node) in _RESHAPES
+        return given and len(shape_of(product)) == 4 and is_by_channel(node, product)
+
+    factor, x = _either_way(product, "mul", is_factor)
+    return (x, factor) if factor and shape_of(x) == shape_of(product) else None
 
 
 def _is_closed(inner: list[fx.Node], last: fx.Node) -> bool:
@@ -50,7 +69,7 @@ def _is_closed(inner: list[fx.Node], last: fx.Node) -> bool:
 def counting_before(norm: fx.Node) -> list[fx.Node]:
     """`count.add_(1)`, if that comes right before a batch norm. The kernel can do it too."""
     node = norm.prev
-    if name_of(node) != "add_" or _arguments(node, "add")[1:] != [1] or node.users:
+    if name_of(node) != "add_" or operands_of(node, "add")[1:] != [1] or node.users:
         return []
     count: Any = node.args[0]
     fits = count.op == "placeholder" and not shape_of(count) and example(count).dtype == torch.int64
@@ -82,7 +101,7 @@ def frozen_norm(last: fx.Node) -> Idiom | None:
 
 def _either_way(node: Any, name: str, is_first: Any) -> tuple[Any, Any]:
     """The two operands of a call of `name`, in the order that `is_first` decides."""
-    operands = _arguments(node, name, f"i{name}")
+    operands = operands_of(node, name, f"i{name}")
     if len(operands) == 2:
         for first, second in (operands, operands[::-1]):
             if is_first(first):
@@ -106,7 +125,7 @@ def _statistics(scale: fx.Node, shift: fx.Node) -> tuple[BatchNorm | None, list[
                 raise ValueError
             return node
         inner.append(node)
-        return _arguments(node, name) if name_of(node) == name else []
+        return operands_of(node, name) if name_of(node) == name else []
 
     width = example(scale).numel()
     try:
@@ -130,13 +149,13 @@ def _statistics(scale: fx.Node, shift: fx.Node) -> tuple[BatchNorm | None, list[
 def shuffle(last: fx.Node) -> Idiom | None:
     """A view of the channels as groups, a transposition, and a view of that as channels."""
     inner: list[Any] = [last.args[0]]
-    if len(_arguments(inner[0], "contiguous")) == 1:
+    if len(operands_of(inner[0], "contiguous")) == 1:
         inner.insert(0, inner[0].args[0])
-    swaps = _arguments(inner[0], "transpose")[1:] in ([1, 2], [2, 1])
-    if not (swaps or _arguments(inner[0], "permute")[1:] == [0, 2, 1, 3, 4]):
+    swaps = operands_of(inner[0], "transpose")[1:] in ([1, 2], [2, 1])
+    if not (swaps or operands_of(inner[0], "permute")[1:] == [0, 2, 1, 3, 4]):
         return None
     inner.insert(0, inner[0].args[0])
-    if not _arguments(inner[0], "view", "reshape") or not _is_closed(inner, last):
+    if not operands_of(inner[0], "view", "reshape") or not _is_closed(inner, last):
         return None
     source, grouped = inner[0].args[0], shape_of(inner[0])
     shape = shape_of(source)

@@ -56,3 +56,8 @@ def with_activation(op: Op) -> tuple[tuple[Op, ...], Activation]:
     """`op`, and the activation that alone reads it."""
     following = op.next(Kind.ACTIVATION)
     return ((op, following), following.detail) if following else ((op,), Activation.NONE)
+
+
+def narrowings_of(op: Op) -> tuple[Op, ...]:
+    """The cast of its result to 16 bits, if there is one."""
+    return tuple(reader for reader in op.readers if reader.kind is Kind.NARROWING)

@@ -15,6 +15,8 @@ from zoo.fusion.idioms import BatchNorm
 from zoo.ops.conv.depthwise import SIZES, STRIDES
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.excite import Gate
+from zoo.ops.image.image_statistics import Statistic
+from zoo.ops.image.layer_norm import WIDEST
 from zoo.ops.image.layout import pair
 from zoo.ops.image.max_pool import MOST_TAPS
 from zoo.ops.image.upsample import MODES, Interpolation
@@ -27,21 +29,28 @@ _MOST_GROUPS = 8
 GROUPED = "its groups run faster on cuDNN"
 
 _ALIASES = {"iadd": "add", "imul": "mul", "concat": "cat", "concatenate": "cat", "chunk": "split"}
+_ALIASES |= {"linear_as_conv": "conv2d"}
 # Those after the first. Any other argument leaves the call to torch.
 _PARAMETERS = {
     "conv2d": "weight bias stride padding dilation groups",
     "batch_norm": "running_mean running_var weight bias training momentum eps",
+    "group_norm": "num_groups weight bias eps",
+    "instance_norm": "running_mean running_var weight bias use_input_stats momentum eps",
+    "layer_norm": "normalized_shape weight bias eps",
+    **dict.fromkeys(("channel_layer_norm", "response_norm"), "weight bias eps"),
     "max_pool2d": "kernel_size stride padding dilation ceil_mode return_indices",
     "avg_pool2d": "kernel_size stride padding ceil_mode count_include_pad divisor_override",
     "interpolate": "size scale_factor mode align_corners recompute_scale_factor antialias",
     "hardtanh": "min_val max_val inplace",
+    "leaky_relu": "negative_slope inplace",
+    "gelu": "approximate",
     "flatten": "start_dim end_dim",
     **{"add": "other", "mul": "other", "cat": "dim", "mean": "dim keepdim"},
     **{"channel_shuffle": "groups", "getitem": "index"},
 }
-_LAYERS = {"conv2d", "batch_norm", "max_pool2d", "avg_pool2d"}
-_OTHER_ACTIVATIONS = {"gelu", "leaky_relu", "mish", "elu", "tanh", "prelu"}
-_NO_KERNEL = {*_OTHER_ACTIVATIONS, "conv_transpose2d", "group_norm", "layer_norm", "instance_norm"}
+_LAYERS = {"conv2d", "batch_norm", "group_norm", "instance_norm", "max_pool2d", "avg_pool2d"}
+_OTHER_ACTIVATIONS = {"mish", "elu", "tanh", "prelu"}
+_NO_KERNEL = {*_OTHER_ACTIVATIONS, "conv_transpose2d"}
 _ANY_LAYOUT = {*_OTHER_ACTIVATIONS, "add", "sub", "mul", "div", "truediv", "neg", "abs", "clamp"}
 _ANY_LAYOUT |= {"cat", "hardtanh", "interpolate", "conv_transpose2d"}
 
@@ -52,6 +61,9 @@ class Kind(Enum):
     OTHER = auto()
     CONVOLUTION = auto()  # The `Convolution`.
     NORM = auto()  # The `BatchNorm`.
+    IMAGE_NORM = auto()  # The `NormOfImages`.
+    LAYER_NORM = auto()  # The same.
+    NARROWING = auto()
     ACTIVATION = auto()  # The `Activation`.
     GATE = auto()  # The `Gate`.
     ADD = auto()
@@ -66,10 +78,8 @@ class Kind(Enum):
     ADAPTIVE_POOL = auto()  # The size.
 
 
-_ELEMENTWISE: dict[str, tuple[Kind, Any]] = {
-    **{each.function: (Kind.ACTIVATION, each) for each in Activation},
-    **{each.name.lower(): (Kind.GATE, each) for each in Gate},
-}
+ACTIVATIONS = {each.function for each in Activation if each is not Activation.NONE}
+_GATES = {each.name.lower(): each for each in Gate}
 
 
 class Convolution(NamedTuple):
@@ -94,6 +104,16 @@ class Convolution(NamedTuple):
     @property
     def pointwise(self) -> bool:
         return max(*self.shape[2:], *self.stride) == 1 and max(self.padding) == 0
+
+
+class NormOfImages(NamedTuple):
+    """A norm that takes nothing from the batch. Its tensors may have unit dimensions."""
+
+    statistic: Statistic
+    weight: fx.Node | None
+    bias: fx.Node | None = None
+    groups: int = 1
+    eps: float = 0.0
 
 
 @dataclass(eq=False)
@@ -186,7 +206,7 @@ def read_operations(graph: fx.Graph) -> list[Op]:
 def _dtype_read_by(op: Op) -> torch.dtype:
     """What is left of a float32 input's precision in all that `op` leads to."""
     pyramid = op.kind is Kind.ADD and any(term.kind is Kind.UPSAMPLE for term in op.inputs)
-    follows = op.convolves or pyramid or op.kind in (Kind.CAT, Kind.UPSAMPLE)
+    follows = op.convolves or pyramid or op.kind in (Kind.CAT, Kind.UPSAMPLE, Kind.NARROWING)
     return op.dtype if follows and op.dtype in DTYPES else torch.float32
 
 
@@ -219,13 +239,24 @@ def _read(node: fx.Node, name: str, given: Any) -> Op:
     x = given.input
     if name == "hardtanh" and (given.min_val, given.max_val) == (0, 6):
         name = "relu6"
-    if name in _ELEMENTWISE and width_of(x):
-        return Op(node, *_ELEMENTWISE[name], inputs=[x])
+    if name in ACTIVATIONS and width_of(x):
+        return _activation(node, name, given)
+    if name in _GATES and width_of(x):
+        return Op(node, Kind.GATE, _GATES[name], [x])
     match name:
         case "conv2d":
             return _convolution(node, given)
         case "batch_norm":
             return _batch_norm(node, given)
+        case "group_norm" | "instance_norm" | "channel_layer_norm" | "response_norm":
+            return _norm_of_images(node, name, given)
+        case "layer_norm":
+            reason = f"it is not over the channels of permuted images, or over more than {WIDEST}"
+            return Op(node, any_layout=False, obstacle=reason)
+        case "narrowed":
+            return Op(node, Kind.NARROWING, None, [x])
+        case "mul" if scaled := idioms.layer_scale(node):
+            return Op(node, Kind.IMAGE_NORM, NormOfImages(Statistic.NONE, scaled[1]), [scaled[0]])
         case "max_pool2d" | "avg_pool2d":
             return _pool(node, name, given)
         case "add" if frozen := idioms.frozen_norm(node):
@@ -267,6 +298,16 @@ def _numbers(*values: Any) -> list[tuple[int, int]]:
     if not all(type(number) is int for each in pairs for number in each):
         raise TypeError
     return pairs
+
+
+def _activation(node: fx.Node, name: str, given: Any) -> Op:
+    forms = [each for each in Activation if each.function == name]
+    stated = {key: value for key in forms[0].options if (value := getattr(given, key)) is not None}
+    for each in forms:
+        if each.options == forms[0].options | stated:
+            return Op(node, Kind.ACTIVATION, each, [given.input])
+    known = ", ".join(str(value) for each in forms for value in each.options.values())
+    return Op(node, obstacle=f"the kernels have {name} only with {known}")
 
 
 def _convolution(node: fx.Node, given: Any) -> Op:
@@ -313,6 +354,21 @@ def _interpolation(node: fx.Node, given: Any) -> Op:
         return Op(node)
     how = Interpolation(*[getattr(given, name) for name in Interpolation._fields])
     return Op(node, Kind.UPSAMPLE, how, [given.input])
+
+
+def _norm_of_images(node: fx.Node, name: str, given: Any) -> Op:
+    groups = given.num_groups if name == "group_norm" else 1
+    if name == "instance_norm":
+        if given.running_mean or given.running_var or given.use_input_stats is False:
+            return Op(node, any_layout=False, obstacle="it is an InstanceNorm with statistics")
+        groups = width_of(given.input) or 1
+    if any(t is not None and example(t).dtype not in DTYPES for t in (given.weight, given.bias)):
+        raise TypeError
+    statistic = Statistic.RESPONSE if name == "response_norm" else Statistic.MOMENTS
+    eps = float(1e-5 if given.eps is None else given.eps)
+    norm = NormOfImages(statistic, given.weight, given.bias, _numbers(groups)[0][0], eps)
+    kind = Kind.LAYER_NORM if name == "channel_layer_norm" else Kind.IMAGE_NORM
+    return Op(node, kind, norm, [given.input])
 
 
 def _pool(node: fx.Node, name: str, given: Any) -> Op:

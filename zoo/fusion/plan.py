@@ -4,10 +4,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, fx
 
 from zoo.fusion.chain import Chain, Stacked, Values
-from zoo.fusion.operations import Op
+from zoo.fusion.operations import Kind, Op
 from zoo.ops.conv.prepacking import Stack, packed_at_once
 from zoo.ops.image.layout import new_images
 
@@ -77,6 +78,26 @@ class Step:
     def passes_gradient_to(self) -> list[Op]:
         """What it reads and may hand a gradient that somebody else holds too."""
         return []
+
+
+@dataclass(frozen=True, eq=False)
+class InDtypes(Step):
+    """Gives the value of its last op, and that of the cast to 16 bits that may follow it."""
+
+    @property
+    def results(self) -> tuple[Op, ...]:
+        return self.own[-2:] if self.own[-1].kind is Kind.NARROWING else self.own[-1:]
+
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        return [op.dtype for op in self.results]
+
+    @property
+    def writes(self) -> list[Hashable]:
+        return [op.node for op in self.results]
+
+    def give(self, values: Values, results: Sequence[Tensor]) -> None:
+        values.update(zip(self.writes, results, strict=True))
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,6 +20,7 @@ from zoo.fusion.matching import Matching
 from zoo.fusion.operations import GROUPED, Kind, Op, layout_of, read_operations
 from zoo.fusion.placing import place_terms
 from zoo.fusion.plan import Plan, Step
+from zoo.fusion.spellings import respelled
 from zoo.ops.image.layout import is_planar, trim_channels, wants_gradient
 from zoo.ops.image.norm_act import forget_input
 from zoo.ops.image.transpose import in_layout
@@ -102,7 +103,7 @@ class GradientLayout(Conversion):
 
 
 def make_plan(graph: fx.Graph) -> Plan:
-    *ops, output = read_operations(graph)
+    *ops, output = read_operations(respelled(graph))
     matching = Matching(ops)
     for op in ops:
         for match in FUSIONS:

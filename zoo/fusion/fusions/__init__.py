@@ -6,7 +6,18 @@ chains runs alone.
 
 from collections.abc import Callable
 
-from zoo.fusion.fusions import concat, dense_block, excite, linear, merged, pool, residual, upsample
+from zoo.fusion.fusions import (
+    concat,
+    dense_block,
+    excite,
+    image_norm,
+    layer_norm,
+    linear,
+    merged,
+    pool,
+    residual,
+    upsample,
+)
 from zoo.fusion.matching import Matching
 from zoo.fusion.operations import Op
 
@@ -14,6 +25,8 @@ FUSIONS: list[Callable[[Op, Matching], None]] = [
     excite.match,
     dense_block.match,
     merged.match,
+    image_norm.match,
+    layer_norm.match,
     residual.match,
     pool.match,
     concat.match,

@@ -82,7 +82,7 @@ def _learns_a_bias(chain: Chain) -> bool:
     return any(op and learns(op, op.detail.bias) for op in (chain.conv, chain.norm))
 
 
-def _dropped(product: Op) -> tuple[Op, Op] | None:
+def dropped(product: Op) -> tuple[Op, Op] | None:
     """The branch and the factor, if `product` scales each image by a number of its own."""
     if product.kind is not Kind.PRODUCT or not product.sole_reader():
         return None
@@ -99,11 +99,11 @@ def match(op: Op, matching: Matching) -> None:
         return
     (own, activation), terms, keep = with_activation(op), list(op.inputs), None
     place = next(
-        (i for i in (0, 1) if terms[i] not in matching.claimed and _dropped(terms[i])), None
+        (i for i in (0, 1) if terms[i] not in matching.claimed and dropped(terms[i])), None
     )
     if place is not None:
         own = (terms[place], *own)
-        terms[place], keep = _dropped(terms[place])  # type: ignore[misc]
+        terms[place], keep = dropped(terms[place])  # type: ignore[misc]
     if activation is Activation.NONE and not any(map(matching.is_fused, terms)):
         return
     chains = [matching.operand(term) for term in terms]

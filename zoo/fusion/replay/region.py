@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from zoo.fusion.graph import example, is_differentiable
+from zoo.fusion.operations import Kind
 from zoo.fusion.plan import Plan
 from zoo.ops.runtime import torch_private
 from zoo.ops.runtime.torch_private import size_hint
@@ -17,6 +18,7 @@ Gradients = Sequence[Tensor | None]
 
 # With fewer calls than this, and no norm, the copies around a replay cost more than it saves.
 _FEWEST_CALLS = 8
+_NORMS = (Kind.NORM, Kind.IMAGE_NORM, Kind.LAYER_NORM)
 # Python takes twice as long over a fused step as over torch's own calls. That is hidden only where
 # the GPU would take as long over those: from this many bytes of result a step, on an H100.
 _BYTES_THAT_PAY = 80 << 20
@@ -27,24 +29,25 @@ class Region:
 
     def __init__(self, plain: fx.GraphModule, plan: Plan, device: torch.device) -> None:
         self.plain, self.plan, self.device = plain, plan, device
+        inputs = plain.graph.find_nodes(op="placeholder")
         #: Whether each input is a parameter or a buffer.
-        self.held = [torch_private.is_module_tensor(node) for node in plan.inputs]
-        reached = set(filter(is_differentiable, plan.outputs))
+        self.held = [torch_private.is_module_tensor(node) for node in inputs]
+        reached = set(filter(is_differentiable, plain.graph.output_node().all_input_nodes))
         for node in reversed(plain.graph.nodes):
             reached.update(
                 filter(is_differentiable, node.all_input_nodes if node in reached else ())
             )
         #: The places of the inputs that get gradients.
-        self.trained = [i for i, x in enumerate(plan.inputs) if x in reached]
+        self.trained = [i for i, x in enumerate(inputs) if x in reached]
         #: Why it is never replayed.
         self.refusal: str | None = None
         #: Whether a backward pass has needed the plain graph, which then runs from the start.
         self.second_order = False
         fused = [step for step in plan.steps if step.name]
         self.fuses = bool(fused)
-        normed = any(chain.norm for step in fused for chain in step.chains)
-        self.small = not normed and len(plain.graph.nodes) - len(plan.inputs) <= _FEWEST_CALLS
-        sizes = {i: _bytes(x) for i, x in enumerate(plan.inputs) if not self.held[i]}
+        normed = any(op.kind in _NORMS for step in fused for op in step.covers)
+        self.small = not normed and len(plain.graph.nodes) - len(inputs) <= _FEWEST_CALLS
+        sizes = {i: _bytes(x) for i, x in enumerate(inputs) if not self.held[i]}
         self._largest = max(sizes, key=sizes.__getitem__, default=None)
         results = sum(_bytes(step.covers[-1].node) for step in fused)
         self._growth = results / max(len(fused), 1) / max([1, *sizes.values()])
@@ -65,6 +68,8 @@ class Region:
 
         def backward(gradients: Gradients) -> Gradients:
             seen()
+            # As in a replay, since the order of torch's sums depends on the layout.
+            gradients = [*map(_laid_out_like, outputs, gradients)]
             return differentiate(outputs, trained, gradients, torch_private.retains_graph())
 
         results = [y.detach() for y in outputs]
@@ -76,6 +81,12 @@ class Region:
         versions = [(x, torch_private.version(x)) for x in given if isinstance(x, Tensor)]
         autocast = (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         return _State(inputs, versions, autocast, _generator(self.device).get_state())
+
+
+def _laid_out_like(y: Tensor, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None or gradient.stride() == y.stride():
+        return gradient
+    return torch.empty_like(y).copy_(gradient)
 
 
 def _bytes(node: fx.Node) -> int:
