@@ -11,8 +11,10 @@ from zoo.ops.checks.harness import Case, Draw
 from zoo.ops.conv.convolution import Folded, convolve, convolve_relu
 from zoo.ops.conv.depthwise import depthwise, depthwise_pending
 from zoo.ops.conv.packing import Filters
+from zoo.ops.conv.prepacking import Stack, packed_at_once
 from zoo.ops.image import max_pool
 from zoo.ops.image.activation import Activation
+from zoo.ops.image.fixed_norms import Table, coefficients_at_once
 from zoo.ops.image.layout import trim_channels
 from zoo.ops.image.norm_act import norm_act, settle
 from zoo.ops.image.pending import Norm, Pending
@@ -157,6 +159,15 @@ def _bottleneck(x: Tensor, *rest: Tensor | Norm) -> Tensor:
         return convolve_relu(main, shortcut=y.source).x
     projection = Folded(Pending(y.source, x.shape[1]), filters[2], norms[1])
     return convolve_relu(main, projection=projection).x
+
+
+def _prepared(x: Tensor, w1: Tensor, w2: Tensor, w3: Tensor, main: Norm, other: Norm) -> Tensor:
+    """With everything folded and packed ahead, as in a plan."""
+    stacks = [Stack([w1], 1, 1), Stack([w2], 1, 1, [main, other]), Stack([w3], 1, 1, [other])]
+    tables = [Table.side_by_side(x.device, [norm]) for norm in (main, other)]
+    mixed = torch.autocast(x.device.type, x.dtype, enabled=x.itemsize == 2)
+    with mixed, coefficients_at_once(tables), packed_at_once(stacks):
+        return trim_channels(_bottleneck(x, w1, w2, w3, main, other), main.width)
 
 
 def _frozen(op: Body, pattern: str, shape: Shape, learned: bool = False) -> Case:
@@ -337,6 +348,14 @@ CASES = [
         (24, 24),
         "frozen",
         [(8, 16, 1, 1), (24, 8, 1, 1), (24, 16, 1, 1)],
+    ),
+    normed(
+        "convolve_relu prepared",
+        _prepared,
+        maps(16),
+        (268, 268),
+        "frozen",
+        [(12, 16, 1, 1), (268, 12, 1, 1), (268, 16, 1, 1)],
     ),
     *(
         normed(

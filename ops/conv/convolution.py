@@ -105,16 +105,15 @@ def convolve_relu(
     route = choose(source, filters, Epilogue.ADD_RELU if adds else Epilogue.RELU)
     if route.result is Engine.STEM:
         return Pending(stem.applied(like, filters, (norm,), Activation.RELU), norm.width)
-    affine = _folding(like, norm)
+    affines = [_folding(like, norm)]
     if shortcut is not None:
         shortcut = pad_channels(shortcut.to(compute_dtype(like)))
     if projection is not None:
-        other = _folding(like, projection.norm)
-        affine = torch.stack([affine[0], affine[1] + other[1]])
+        affines.append(_folding(like, projection.norm))
         other_route = choose(*projection[:2], Epilogue.SCALED)
-        shortcut = _run(other_route, *projection[:2], other).x
+        shortcut = _run(other_route, *projection[:2], affines[1:]).x
     masks = not (leaves_mask and tiles.available(like)) or wants_gradient(norm.bias)
-    y = _run(route, source, filters, affine, norm.bias, shortcut, relu=True, masks=masks)
+    y = _run(route, source, filters, affines, norm.bias, shortcut, relu=True, masks=masks)
     return y._replace(unmasked=not masks and y.x.requires_grad)
 
 
@@ -123,8 +122,8 @@ def convolve_relu_pool(main: Folded, window: Window) -> Tensor:
     source, filters, norm = main
     fits = window == spatial.POOL and _takes_kernels(source.x) and min(source.x.shape[2:]) > 1
     if fits and (route := choose(source, filters, Epilogue.RELU)).result is Engine.SPATIAL:
-        affine = _folding(source.x, norm)
-        return _run(route, source, filters, affine, norm.bias, relu=True, pools=True).x
+        affines = [_folding(source.x, norm)]
+        return _run(route, source, filters, affines, norm.bias, relu=True, pools=True).x
     y = convolve(source, filters, (norm,))._replace(activation=Activation.RELU)
     return max_pool.pool([y], window)
 
@@ -158,7 +157,7 @@ def _run(
     route: Route,
     source: Pending,
     filters: Filters,
-    affine: Tensor | None = None,
+    affines: Sequence[Tensor] = (),
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     relu: bool = False,
@@ -169,7 +168,7 @@ def _run(
     """The result, with its `moments` if they are wanted and one of our kernels makes it."""
     dtype, stride, padding = compute_dtype(source.x), list(filters.stride), list(filters.padding)
     filters.require_input(source.x)
-    if affine is not None and affine.shape[1] != padded(filters.outputs):
+    if any([affine.shape[1] != padded(filters.outputs) for affine in affines]):
         raise ValueError(f"The norm does not have the convolution's {filters.outputs} channels.")
     # A compiled graph may not change a gradient in place, and sums gradients well enough itself.
     shares = source.shared and route.adds_gradients and not torch.compiler.is_compiling()
@@ -201,7 +200,7 @@ def _run(
         wants_gradient(x, bias, *weights),
         join,
     )
-    y, *more = _Convolve.apply(call, x, affine, bias, residual, *weights)
+    y, *more = _Convolve.apply(call, x, list(affines), bias, residual, *weights)
     again = more[0] if shares else settled if source.shared else None
     return Pending(y, filters.outputs, sums=more[-1] if len(more) > shares else None, source=again)
 
@@ -237,14 +236,14 @@ class _Convolve(torch.autograd.Function):
         ctx: Any,
         call: _Call,
         x: Tensor,
-        affine: Tensor | None,
+        affines: list[Tensor],
         bias: Tensor | None,
         residual: Tensor | None,
         *weights: Tensor,
     ) -> tuple[Tensor, ...]:
         filters = call.layout["packed_shape"][0]
-        shift = x.new_empty(filters) if call.relu else None
-        packed = packing.pack(weights, call.layout, x, affine, shift)
+        packed, shift = packing.pack(weights, call.layout, x, affines)
+        affine, shift = affines[0] if affines else None, shift if call.relu else None
         route, sums, more = call.route, None, [x] if call.shares_input else []
         choices: Sequence[Tensor] = ()
         if route.forward_tiling is not None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from zoo.ops.conv.patches import Patches
-from zoo.ops.conv.prepacking import Stack, prepacked
+from zoo.ops.conv.prepacking import Packed, Stack, prepacked
 from zoo.ops.image.layout import new_channels_last, padded
 from zoo.ops.runtime.binding import DTYPES, Kernel
 
@@ -68,17 +68,18 @@ class Filters(NamedTuple):
 
 
 def pack(
-    weights: Sequence[Tensor],
-    layout: Layout,
-    like: Tensor,
-    affine: Tensor | None = None,
-    bias: Tensor | None = None,
-) -> Tensor:
-    """The dense weight. Given a norm's `affine`, it is scaled, and `bias` gets the shift."""
-    if affine is None and layout["patch"] == [1, 1] and not torch.compiler.is_compiling():
-        ready = prepacked(Stack(weights, layout["groups"], layout["shuffle"]), like.dtype)
-        if ready is not None and list(ready.shape) == layout["packed_shape"]:
+    weights: Sequence[Tensor], layout: Layout, like: Tensor, affines: Sequence[Tensor] = ()
+) -> Packed:
+    """The dense weight, scaled by the first of some norms' `affines`, and their summed shifts."""
+    if layout["patch"] == [1, 1] and not torch.compiler.is_compiling():
+        ready = prepacked(Stack(weights, layout["groups"], layout["shuffle"]), like.dtype, affines)
+        if ready is not None and list(ready.weight.shape) == layout["packed_shape"]:
             return ready
+    affine = bias = None
+    if affines:
+        affine, bias = affines[0], like.new_empty(layout["packed_shape"][0])
+        for other in affines[1:]:
+            affine = torch.stack([affine[0], affine[1] + other[1]])
     packed = new_channels_last(layout["packed_shape"], like.dtype, like.device)
     _pack(
         like.dtype,
@@ -88,7 +89,7 @@ def pack(
         affine=affine,
         **layout,
     )
-    return packed
+    return Packed(packed, bias)
 
 
 def unpack(

@@ -149,7 +149,7 @@ class _Pointwise(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         count = 2 * len(call.spans.starts)
         weights = parameters[count:]
-        packed = packing.pack(weights, call.layout, x)
+        packed = packing.pack(weights, call.layout, x).weight
         settled = None if addend is None else new_images(x)
         y, sums = forward(
             x,

@@ -142,7 +142,7 @@ def _blocks(x: Tensor, fields: dict[str, Any], backward: bool) -> tuple[int, int
         # A ring of the image's lines, and one of the result's rows, in pieces of 16 bytes.
         lines = (-(-(size - stride) // (2 * stride)) + 1 + backward) * 2 * stride
         pieces = lines * (_STRIP + 4) + (3 + backward) * _STRIP * (2 * fields["groups"] + 1)
-        each = min(each, gpu.blocks(16 * pieces))
+        each = min(max(2, each - 1), gpu.blocks(16 * pieces))
     strips, most = fields["images"] * fields["strips"], each * gpu.multiprocessors
     # No block then starts on two strips.
     even = most // strips * strips

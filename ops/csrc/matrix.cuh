@@ -13,7 +13,7 @@ namespace zoo {
 #ifdef __CUDACC__
 
 // The target's compute capability, such as 90.
-__device__ constexpr int architecture() {
+__host__ __device__ constexpr int architecture() {
 #ifdef __CUDA_ARCH__
   return __CUDA_ARCH__ / 10;
 #else

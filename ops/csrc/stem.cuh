@@ -18,6 +18,11 @@ constexpr int kStemThreads = 128, kUnit = 16, kStripWidth = 112, kSlots = kStrip
 // `count / groups`, for 1, 2 or 4 groups. A division would take as long as a unit's products.
 __device__ __forceinline__ int share_of(int count, int groups) { return count >> (groups >> 1); }
 
+// The blocks to a multiprocessor, given those of sm_90. On other cards so many would spill
+// registers, and most lack the shared memory for them.
+#define ZOO_STEM_BOUNDS(blocks) \
+  __launch_bounds__(kStemThreads, architecture() == 90 ? (blocks) : greater(2, (blocks) - 1))
+
 struct Strip {
   int image, index;
   int left;   // Its first column.

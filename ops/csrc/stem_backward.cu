@@ -167,7 +167,7 @@ struct FilterNorm {
 };
 
 template <typename T, int K, int S, bool Fixed>
-__global__ void __launch_bounds__(kStemThreads, K == 7 ? 2 : 4)
+__global__ void ZOO_STEM_BOUNDS(K == 7 ? 2 : 4)
     stem_backward_kernel(const __grid_constant__ StemBackwardParams p) {
   if (!has_mma()) return __trap();
   using G = Stem<T, K, S>;

@@ -88,7 +88,7 @@ class Incoming {
 };
 
 template <typename T, int K, int S>
-__global__ void __launch_bounds__(kStemThreads, K == 7 ? 3 : 4) stem_kernel(const StemParams p) {
+__global__ void ZOO_STEM_BOUNDS(K == 7 ? 3 : 4) stem_kernel(const StemParams p) {
   if (!has_mma()) return __trap();
   using G = Stem<T, K, S>;
   await_inputs();

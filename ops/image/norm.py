@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from zoo.ops.image.fixed_norms import Table, prepared
 from zoo.ops.image.layout import new_sums, pixels, require_like
 from zoo.ops.image.pending import Pending
 from zoo.ops.runtime.binding import Kernel
@@ -99,6 +100,8 @@ def coefficients(inputs: Sequence[Pending]) -> Tensor:
     channels = sum([part.x.shape[1] for part in inputs])
     norms = [norm for part in inputs for norm in part.norms]
     spans = spans_of(inputs)
+    if (ready := prepared(Table(x.device, norms, spans.starts, channels))) is not None:
+        return ready
     if spans.any_training and spans.rows == 1:
         raise ValueError(
             f"Expected more than 1 value per channel when training, got input size {x.shape}"

@@ -73,6 +73,7 @@ FAMILIES = {
         ),
         passed=(90,),
     ),
+    "folding": Family(("convolve_relu prepared frozen",)),
     "1x1": Family(
         (
             "pointwise pair train",

@@ -24,17 +24,31 @@ LAUNCHES = {
 }
 
 
-@pytest.mark.parametrize(("name", "frozen"), LAUNCHES)
-def test_a_step_takes_so_many_launches(name, frozen, emulated, monkeypatch):
-    launched = Counter()
-    monkeypatch.setattr(Kernel, "_run", lambda kernel, *_: launched.update([kernel._name]))
-    monkeypatch.setattr(spatial, "FEWEST_PIXELS", 0)
+@pytest.fixture
+def launched(emulated, monkeypatch):
+    counts = Counter()
+    monkeypatch.setattr(Kernel, "_run", lambda kernel, *_: counts.update([kernel._name]))
+    return counts
+
+
+def forward(name, images, training, frozen=False):
     with torch.device("meta"):
         model = build_model(name, 10, frozen_bn=frozen).to(memory_format=torch.channels_last)
-    model.to_empty(device="cpu")
-    x = torch.zeros(2, 64, 64, 3, dtype=torch.bfloat16).permute(0, 3, 1, 2)
+    model.to_empty(device="cpu").train(training)
+    x = torch.zeros(images, 64, 64, 3, dtype=torch.bfloat16).permute(0, 3, 1, 2)
     with direct_launches(), torch.autocast("cpu", torch.bfloat16):
         graph, tensors = _functional_graph(model, x)
-        y = Program(graph)(x, *tensors)
-    y.float().sum().backward()
+        return Program(graph)(x, *tensors)
+
+
+@pytest.mark.parametrize(("name", "frozen"), LAUNCHES)
+def test_a_step_takes_so_many_launches(name, frozen, launched, monkeypatch):
+    monkeypatch.setattr(spatial, "FEWEST_PIXELS", 0)
+    forward(name, 2, True, frozen).float().sum().backward()
     assert launched.total() == LAUNCHES[name, frozen], launched
+
+
+@torch.no_grad()
+def test_an_evaluation_of_resnet50_folds_and_packs_in_four(launched):
+    forward("resnet50", 1, False)
+    assert launched == {"fixed_norms": 1, "pack_all": 3, "stem_forward": 1, "avg_pool": 1}

@@ -6,7 +6,7 @@ Results are in channels_last, with the channels padded by zeros to a multiple of
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -18,6 +18,7 @@ from zoo.ops.conv.convolution import Folded, convolve, convolve_relu
 from zoo.ops.conv.depthwise import depthwise, depthwise_pending
 from zoo.ops.conv.depthwise_7x7 import SIZE, depthwise_7x7
 from zoo.ops.conv.packing import Filters
+from zoo.ops.conv.prepacking import Stack
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import wants_gradient
 from zoo.ops.image.norm_act import settle
@@ -26,8 +27,19 @@ from zoo.ops.runtime.backend import compute_dtype
 
 #: A running plan's values by node. Each is a tensor, unless its one reader takes a `Pending`.
 Values = dict[Hashable, Any]
-#: The weights of convolutions that run as one, their groups, and the groups of their shuffle.
-Stacked = tuple[list[fx.Node], int, int]
+
+
+class Stacked(NamedTuple):
+    """A `Stack`, with the weights' nodes and the chains of its norms."""
+
+    weights: list[fx.Node]
+    groups: int = 1
+    shuffle: int = 1
+    folds: tuple["Chain", ...] = ()
+
+    def given(self, values: Values) -> Stack:
+        norms = [chain.lone_norm(values) for chain in self.folds]
+        return Stack([values[node] for node in self.weights], self.groups, self.shuffle, norms)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,11 +122,11 @@ class Chain:
         bias = self.conv and self.conv.detail.bias
         return not inside and (self.norm or self.activation or bias) is not None
 
-    @property
-    def stacked(self) -> Stacked | None:
-        if self.conv is None or self.depthwise or self.folds or self.source.width <= IMAGE_CHANNELS:
+    def stacked(self, folds: tuple["Chain", ...]) -> Stacked | None:
+        if self.conv is None or self.depthwise or self.source.width <= IMAGE_CHANNELS:
             return None
-        return [self.conv.detail.weight], self.conv.detail.groups, self._shuffle_groups
+        conv = self.conv.detail
+        return Stacked([conv.weight], conv.groups, self._shuffle_groups, folds)
 
     @property
     def _shuffle_groups(self) -> int:
@@ -136,6 +148,8 @@ class Chain:
 
     def norms(self, values: Values) -> tuple[Norm, ...]:
         """Its norm. Where it has none, the convolution's bias takes that place."""
+        if self in values:  # The plan has prepared it.
+            return values[self]
         width, bias = self.end.width, self.conv and self.conv.detail.bias
         if self.norm is None:
             return () if bias is None else (Norm(width, bias=values[bias]),)
@@ -143,9 +157,12 @@ class Chain:
         norm = Norm(width, *fields)
         return (norm if bias is None else _after_bias(norm, values[bias]),)
 
+    def lone_norm(self, values: Values) -> Norm:
+        """Its norm, or one that changes nothing."""
+        return (self.norms(values) or (Norm(self.end.width),))[0]
+
     def folded(self, values: Values) -> Folded:
-        (norm,) = self.norms(values) or (Norm(self.end.width),)
-        return Folded(self.read(values), self.filters(values), norm)
+        return Folded(self.read(values), self.filters(values), self.lone_norm(values))
 
     def start(self, values: Values) -> Pending:
         """Run the convolution. The norm and activation wait for the reader."""

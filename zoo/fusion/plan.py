@@ -1,6 +1,7 @@
 """A plan: the records that stand for a region's calls, and the loop that runs them."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,8 +9,10 @@ import torch
 from torch import Tensor, fx
 
 from zoo.fusion.chain import Chain, Stacked, Values
+from zoo.fusion.graph import example
 from zoo.fusion.operations import Kind, Op
-from zoo.ops.conv.prepacking import Stack, packed_at_once
+from zoo.ops.conv.prepacking import packed_at_once
+from zoo.ops.image.fixed_norms import Table, coefficients_at_once
 from zoo.ops.image.layout import new_images
 
 
@@ -33,6 +36,8 @@ class Step:
 
     #: What `explain` calls it. A step that torch runs has no name.
     name: ClassVar[str | None] = None
+    #: Whether one pass applies the norms of all its chains, side by side.
+    joins: ClassVar[bool] = False
 
     chains: tuple[Chain, ...] = ()
     own: tuple[Op, ...] = ()
@@ -70,9 +75,20 @@ class Step:
         return [self.covers[-1].node]
 
     @property
+    def folds(self) -> tuple[Chain, ...]:
+        """The first of its chains, whose norms go into their weights. Their shifts are summed."""
+        return ()
+
+    @property
     def stacks(self) -> list[Stacked]:
-        """The dense weights that it packs, and that depend on nothing but the parameters."""
-        return [stacked for chain in self.chains if (stacked := chain.stacked)]
+        """The dense weights that it packs."""
+        found = [chain.stacked(self.folds[i:]) for i, chain in enumerate(self.chains)]
+        return [stacked for stacked in found if stacked]
+
+    @property
+    def tables(self) -> list[Sequence[Chain]]:
+        """For each table of coefficients that it applies, the chains that lie side by side."""
+        return [self.chains] if self.joins else [[chain] for chain in self.chains if chain.ops]
 
     @property
     def passes_gradient_to(self) -> list[Op]:
@@ -107,7 +123,9 @@ class Plan:
     inputs: list[fx.Node]
     steps: Sequence[Step]
     outputs: list[fx.Node]
-    stacks: Sequence[Stacked] = ()
+    #: What is prepared ahead of all the steps, and ahead of those at some places.
+    tables: Sequence[Sequence[Chain]] = ()
+    stacks: Mapping[int, Sequence[Stacked]] = field(default_factory=dict)
     #: For each step, the values that nothing needs after it.
     frees: list[list[Hashable]] = field(init=False, repr=False)
 
@@ -120,10 +138,20 @@ class Plan:
 
     def __call__(self, *inputs: Any) -> list[Tensor]:
         values: Values = dict(zip(self.inputs, inputs, strict=True))
-        stacks = [Stack([values[w] for w in weights], *rest) for weights, *rest in self.stacks]
-        with packed_at_once(stacks):
-            for step, frees in zip(self.steps, self.frees, strict=True):
+        tables = [_table(chains, values) for chains in self.tables]
+        with coefficients_at_once(tables), ExitStack() as packed:
+            for place, (step, frees) in enumerate(zip(self.steps, self.frees, strict=True)):
+                if stacks := self.stacks.get(place):
+                    packed.close()
+                    packed.enter_context(packed_at_once([each.given(values) for each in stacks]))
                 step.run(values)
                 for key in frees:
                     del values[key]
         return [values[node] for node in self.outputs]
+
+
+def _table(chains: Sequence[Chain], values: Values) -> Table:
+    """It leaves each chain's norms in `values`, so that the steps get these very tensors."""
+    values.update({chain: chain.norms(values) for chain in chains})
+    device = example(chains[0].end.node).device
+    return Table.side_by_side(device, [chain.lone_norm(values) for chain in chains])

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from zoo.fusion import preparation
 from zoo.fusion.chain import Values
 from zoo.fusion.fusions import FUSIONS, alone
 from zoo.fusion.fusions.merged import Merged
@@ -25,7 +26,6 @@ from zoo.ops.image.layout import is_planar, trim_channels, wants_gradient
 from zoo.ops.image.norm_act import forget_input
 from zoo.ops.image.transpose import in_layout
 from zoo.ops.runtime.binding import CHANNEL_MULTIPLE
-from zoo.ops.runtime.torch_private import is_module_tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,11 +116,9 @@ def make_plan(graph: fx.Graph) -> Plan:
     for op in ops if trains else ():
         _share_gradient(op, steps, matching.claimed)
     place_terms(steps, matching.claimed)
-    # With gradients the packed weights are all kept anyway.
-    stacks = [stack for step in steps for stack in step.stacks if trains]
-    stacks = [stack for stack in stacks if all(map(is_module_tensor, stack[0]))]
+    prepared = preparation.tables(steps), preparation.stacks(steps)
     inputs = [op.node for op in ops if op.node.op == "placeholder"]
-    return Plan(inputs, steps, list(output.node.args[0]), stacks)  # type: ignore[arg-type]
+    return Plan(inputs, steps, list(output.node.args[0]), *prepared)  # type: ignore[arg-type]
 
 
 def _in_order(ops: list[Op], matching: Matching) -> list[Step]:

@@ -86,7 +86,7 @@ def test_a_wide_weight_gets_its_gradient_last(kernel_device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_remade_shortcut_is_not_kept_and_changes_no_gradient(kernel_device, dtype, monkeypatch):
-    monkeypatch.setattr(tiles, "available", lambda _: False)
+    monkeypatch.setattr(tiles, "available", lambda *_: False)
     block = accelerate(Bottleneck(8, 8, 1).to(kernel_device), replay=False)
     x = torch.randn(3, 8, 5, 6, device=kernel_device, dtype=dtype, requires_grad=True)
     dy = torch.randn(3, 32, 5, 6, device=kernel_device, dtype=dtype)

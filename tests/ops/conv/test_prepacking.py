@@ -31,16 +31,16 @@ def test_more_weights_than_one_launch_carries(kernel_device, dtype, layout):
     stacks = [Stack(tuple(map(draw, shapes)), *rest) for shapes, *rest in STACKS * 9]
     mixed = torch.autocast(kernel_device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
     with mixed, packed_at_once(stacks):
-        together = [prepacked(stack, dtype) for stack in stacks]
+        together = [prepacked(stack, dtype).weight for stack in stacks]
     for stack, actual in zip(stacks, together, strict=True):
         filters = Filters(stack.weights, groups=stack.groups, shuffle=stack.shuffle)
         alone = packing.pack(
             stack.weights, filters.layout(padded(filters.inputs), Patches()), actual
-        )
+        ).weight
         assert alone is not actual and torch.equal(alone, actual)
 
 
-def test_a_weight_that_is_used_twice_is_packed_once(monkeypatch):
+def test_a_weight_that_is_used_twice_is_packed_once(emulated, monkeypatch):
     stack, launches = Stack([torch.randn(8, 8, 1, 1)], 1, 1), []
     monkeypatch.setattr(prepacking, "_kernel", lambda _, **fields: launches.append(fields["count"]))
     with packed_at_once([stack, stack]):
@@ -52,7 +52,8 @@ def test_a_plan_packs_once_and_sees_changed_weights(kernel_device, monkeypatch):
     model, x = accelerate(plain, replay=False), torch.randn(2, 8, 4, 4, device=kernel_device)
     before = model(x)
     plain[1].conv2.weight.data.neg_()
-    with torch.no_grad():
+    with monkeypatch.context() as patches:
+        patches.setattr(prepacking, "_pack", lambda _: {})
         expected = model(x)
     monkeypatch.setattr(packing, "_pack", None)
     assert torch.equal(model(x), expected) and not torch.equal(before, expected)

@@ -69,7 +69,7 @@ def test_the_cases_of_the_families_launch_every_source(emulated, monkeypatch):
             inputs = harness._draw(case, CPU, torch.bfloat16, "channels_last")
             with backend.on_trial(BASIC, name):
                 harness._run(case.function, inputs, "channels_last")
-    assert set(build.source_names()) - set().union(*launchers.values()) == {"pack_all", "sgd"}
+    assert set(build.source_names()) - set().union(*launchers.values()) == {"sgd"}
 
 
 def test_a_crashing_kernel_costs_only_its_family(new_card):

@@ -32,6 +32,10 @@ class Alone(Step):
     def can_place(self) -> bool:
         return self.chains[0].ends_in_a_pass
 
+    @property
+    def folds(self) -> tuple[Chain, ...]:
+        return self.chains if self.chains[0].rectifies and not self.pending else ()
+
 
 def match(op: Op, matching: Matching) -> None:
     """Readers must come first, so that it is known which of them are left to torch."""

@@ -22,6 +22,7 @@ from zoo.ops.runtime.binding import CHANNEL_MULTIPLE, PARTS
 @dataclass(frozen=True, eq=False)
 class Concat(Step):
     name = "concatenation or shuffle"
+    joins = True
 
     activation: Activation = Activation.NONE
     groups: int = 1

@@ -12,18 +12,18 @@ from zoo.fusion.plan import Step
 from zoo.ops.conv.convolution import convolve
 from zoo.ops.conv.packing import Filters
 from zoo.ops.image.norm_act import norm_act
-from zoo.ops.image.pending import Norm
 from zoo.ops.runtime.binding import CHANNEL_MULTIPLE, PARTS
 
 
 @dataclass(frozen=True, eq=False)
 class Merged(Step):
     name = "merged 1×1 convolutions"
+    joins = True
 
     def run(self, values: Values) -> None:
         first, widths = self.chains[0], [chain.end.width for chain in self.chains]
         filters = Filters(tuple([chain.filters(values).weights[0] for chain in self.chains]))
-        norms = [(chain.norms(values) or [Norm(chain.end.width)])[0] for chain in self.chains]
+        norms = [chain.lone_norm(values) for chain in self.chains]
         y = first.handed_on(values, convolve(first.read(values), filters, tuple(norms)))
         y = y._replace(activation=first.activated_by)
         results = norm_act([y], split=widths, into=self.offers(values, y.x))
@@ -39,7 +39,7 @@ class Merged(Step):
 
     @property
     def stacks(self) -> list[Stacked]:
-        return [([chain.conv.detail.weight for chain in self.chains if chain.conv], 1, 1)]
+        return [Stacked([chain.conv.detail.weight for chain in self.chains if chain.conv])]
 
 
 def _merges(chain: Chain | None) -> bool:

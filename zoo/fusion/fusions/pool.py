@@ -28,6 +28,7 @@ _NARROW = 32
 @dataclass(frozen=True, eq=False)
 class MaxPool(Step):
     name = "max pool"
+    joins = True
 
     #: Whether a 1×1 convolution reads the result, and may be left to apply the stem's norm.
     pending: bool = False

@@ -38,15 +38,13 @@ class Residual(Step):
         main, shortcut = self.chains
         dtypes = [chain.dtype(values) for chain in self.chains]
         alike = dtypes[0] == dtypes[1]
-        if alike and self.activation is Activation.RELU and _folds(main) and not self.keep:
-            other: dict[str, Any] = {}
-            if not shortcut.ops:
-                other["shortcut"] = shortcut.read(values).x
-            elif _folds(shortcut) and not _learns_a_bias(shortcut):
-                other["projection"] = shortcut.folded(values)
-            if other:
-                y = main.rectified(values, leaves_mask=self.pending, **other)
-                return y if y.unmasked else y.x
+        if alike and self.folds:
+            if shortcut.ops:
+                other: dict[str, Any] = {"projection": shortcut.folded(values)}
+            else:
+                other = {"shortcut": shortcut.read(values).x}
+            y = main.rectified(values, leaves_mask=self.pending, **other)
+            return y if y.unmasked else y.x
         place = self.in_place_of
         dtype = torch.promote_types(*dtypes) if place is None else dtypes[place]
         term, addend = (in_dtype(chain.start(values), dtype) for chain in self.chains)
@@ -63,6 +61,15 @@ class Residual(Step):
     @property
     def can_place(self) -> bool:
         return True
+
+    @property
+    def folds(self) -> tuple[Chain, ...]:
+        main, shortcut = self.chains
+        if self.activation is not Activation.RELU or not _folds(main) or self.keep:
+            return ()
+        if not shortcut.ops:
+            return (main,)
+        return self.chains if _folds(shortcut) and not _learns_a_bias(shortcut) else ()
 
     @property
     def passes_gradient_to(self) -> list[Op]:
