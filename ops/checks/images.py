@@ -162,11 +162,11 @@ def _bottleneck(x: Tensor, *rest: Tensor | Norm) -> Tensor:
 
 
 def _prepared(x: Tensor, w1: Tensor, w2: Tensor, w3: Tensor, main: Norm, other: Norm) -> Tensor:
-    """With everything folded and packed ahead, as in a plan."""
+    """With everything folded and packed ahead, as in an evaluation's plan."""
     stacks = [Stack([w1], 1, 1), Stack([w2], 1, 1, [main, other]), Stack([w3], 1, 1, [other])]
     tables = [Table.side_by_side(x.device, [norm]) for norm in (main, other)]
     mixed = torch.autocast(x.device.type, x.dtype, enabled=x.itemsize == 2)
-    with mixed, coefficients_at_once(tables), packed_at_once(stacks):
+    with torch.no_grad(), mixed, coefficients_at_once(tables), packed_at_once(stacks):
         return trim_channels(_bottleneck(x, w1, w2, w3, main, other), main.width)
 
 

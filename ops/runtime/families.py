@@ -60,7 +60,7 @@ FAMILIES = {
             "channel_shuffle (3, 60, 5, 7) (3,)",
             "convolve grouped and shuffled",
             "convolve stem 7x7 stride 2 width 25",
-            "convolve_relu projected frozen",
+            "convolve_relu prepared frozen",
             "crop_resize to 17",
             "resize bicubic",
             "recolour",

@@ -15,10 +15,10 @@ from zoo.ops.runtime.binding import Kernel
 # At 64 px in bf16, on the paths of an H100 with a large batch.
 LAUNCHES = {
     ("googlenet", False): 205,
-    ("googlenet_v1", False): 182,
+    ("googlenet_v1", False): 133,
     ("resnet18", False): 143,
     ("resnet50", False): 350,
-    ("resnet50", True): 179,
+    ("resnet50", True): 76,
     ("shufflenet", False): 277,
     ("shufflenet_v2", False): 312,
 }

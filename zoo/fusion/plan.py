@@ -88,7 +88,7 @@ class Step:
     @property
     def tables(self) -> list[Sequence[Chain]]:
         """For each table of coefficients that it applies, the chains that lie side by side."""
-        return [self.chains] if self.joins else [[chain] for chain in self.chains if chain.ops]
+        return [self.chains] if self.joins else [[chain] for chain in self.chains]
 
     @property
     def passes_gradient_to(self) -> list[Op]:

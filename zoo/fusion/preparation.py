@@ -21,7 +21,13 @@ _FIRST_ELEMENTS, _GROWTH = 2 << 20, 8
 
 def tables(steps: Sequence[Step]) -> list[Sequence[Chain]]:
     """The chains of each table of coefficients that the parameters and buffers alone decide."""
-    return [chains for step in steps for chains in step.tables if all(map(_is_fixed, chains))]
+    return [
+        chains
+        for step in steps
+        for chains in step.tables
+        if any(_tensors(each) or each in step.folds for each in chains)
+        and all(map(_is_fixed, chains))
+    ]
 
 
 def stacks(steps: Sequence[Step]) -> dict[int, list[Stacked]]:
@@ -46,6 +52,10 @@ def _is_known(stacked: Stacked) -> bool:
 
 
 def _is_fixed(chain: Chain) -> bool:
+    return not (chain.trains or chain.pinned) and all(map(is_module_tensor, _tensors(chain)))
+
+
+def _tensors(chain: Chain) -> list[fx.Node]:
+    """Those of its norm, and its bias."""
     tensors = [*(chain.norm.detail if chain.norm else ()), chain.conv and chain.conv.detail.bias]
-    nodes = [each for each in tensors if isinstance(each, fx.Node)]
-    return not (chain.trains or chain.pinned) and all(map(is_module_tensor, nodes))
+    return [each for each in tensors if isinstance(each, fx.Node)]
