@@ -1,22 +1,25 @@
+import gc
 import logging
 import shutil
 import sys
 import warnings
-from unittest.mock import patch
 
 import pytest
 import torch
-from hydra.core.config_store import ConfigStore
 
+from tests.hydra_memo import remembering
 from tests.ops.emulator import emulate
 from zoo.ops import kernels
 from zoo.ops.runtime import toolkit
 
 # Pytest would give this log a handler, and Dynamo would then describe all that it does.
 logging.getLogger("torch.__trace").propagate = True
+# Imports, traces and configs make millions of objects, which by default are searched every 700.
+gc.set_threshold(100_000)
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # The modules are here to stay, so a full collection need not visit them.
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -32,9 +35,8 @@ def kernel_mode(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def uncopied_config_store():
-    """Hydra copies its store to compose, and only reads the copy. Over a session it grows large."""
-    with patch.object(ConfigStore, "__deepcopy__", lambda store, _: store, create=True):
+def remembered_configs():
+    with remembering():
         yield
 
 

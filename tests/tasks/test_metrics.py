@@ -2,6 +2,8 @@
 
 import multiprocessing
 import warnings
+from copy import deepcopy
+from functools import cache
 
 import numpy as np
 import pytest
@@ -113,10 +115,15 @@ def scored(targets, outputs, true, ranks):
     return task.metrics
 
 
+@cache
+def draws(case):
+    """scikit-learn takes longer over them than we do, so the tests and their ranks share them."""
+    with warnings.catch_warnings(action="ignore"):
+        return [case(seed) for seed in SEEDS]
+
+
 def check(case, ranks):
-    for seed in SEEDS:
-        with warnings.catch_warnings(action="ignore"):
-            targets, outputs, true, expected = case(seed)
+    for seed, (targets, outputs, true, expected) in enumerate(deepcopy(draws(case))):
         actual = without_split(scored(targets, outputs, true, ranks))
         assert actual == pytest.approx(expected | {"count": len(true)}, rel=1e-6, abs=0), seed
 
@@ -134,6 +141,7 @@ def check_as_rank(rank, store):
 
 
 def test_on_two_ranks(tmp_path):
+    assert all(map(draws, CASES))
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=check_as_rank, args=(r, tmp_path / "store")) for r in (0, 1)]
     for process in ranks:

@@ -122,7 +122,7 @@ def assert_same_run(folder, expected_folder):
 def start(args, environment=None, signal_at=None, method="forkserver"):
     """Start `zoo ARGS` in a new process. A fork server spares each one the imports."""
     context = multiprocessing.get_context(method)
-    context.set_forkserver_preload([__name__, "zoo.cli.train", "zoo.cli.eval", "torch._dynamo"])
+    context.set_forkserver_preload(["tests.training.fork_server"])
     process = context.Process(target=_child, args=(list(args), environment or {}, signal_at))
     process.start()
     return process
