@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from zoo.ops.checks.harness import Case
@@ -15,13 +14,9 @@ from zoo.ops.image.norm_act import settle
 from zoo.ops.image.pending import Norm, Pending
 
 
-def _seven(x: Tensor, weight: Tensor, *norms: Norm, form: str) -> list[Tensor]:
-    """With float32 in its form, autocast gets the input in that dtype."""
-    width, dtype = x.shape[1], x.dtype
-    mixed = "float32" in form and dtype.itemsize == 2
-    source = Pending(x.float() if mixed else x, width, shared="shared" in form)
-    with torch.autocast(x.device.type, dtype if mixed else None, enabled=mixed):
-        y = depthwise_7x7(source, weight, norms[0].bias if norms else None)
+def _seven(x: Tensor, weight: Tensor, *norms: Norm, shared: bool = False) -> list[Tensor]:
+    width = x.shape[1]
+    y = depthwise_7x7(Pending(x, width, shared=shared), weight, norms[0].bias if norms else None)
     return [trim_channels(each, width) for each in (y.x, y.source) if each is not None]
 
 
@@ -39,23 +34,23 @@ def _dilated_twice(x: Tensor, weight: Tensor, first: Norm, second: Norm) -> Tens
 CASES = [
     *(
         normed(
-            f"depthwise_7x7 {shape} {form}",
-            partial(_seven, form=form),
+            f"depthwise_7x7 {shape} shared={shared}",
+            partial(_seven, shared=shared),
             [shape],
             shape[1:2],
             "bias",
             [(shape[1], 1, 7, 7)],
         )
-        for shape, form in (
-            ((3, 20, 9, 16), "shared float32"),
-            ((1, 8, 61, 5), "plain"),
-            ((2, 8, 23, 7), "float32"),
-            ((5, 40, 2, 3), "shared"),
+        for shape, shared in (
+            ((3, 20, 9, 16), True),
+            ((1, 8, 61, 5), False),
+            ((2, 8, 23, 7), False),
+            ((5, 40, 2, 3), True),
         )
     ),
     Case(
         "depthwise_7x7 with a fixed weight",
-        partial(_seven, form="float32"),
+        _seven,
         normal((2, 8, 1, 8)),
         constants=normal((8, 1, 7, 7)),
     ),

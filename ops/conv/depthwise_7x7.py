@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from zoo.ops.image.layout import (
-    new_channels_last,
+    new_images,
     require_like,
     trim_channels,
     wants_gradient,
@@ -32,8 +32,8 @@ _COLUMNS, _WARPS, _BLOCKS = 7, 4, 3
 def depthwise_7x7(source: Pending, weight: Tensor, bias: Tensor | None = None) -> Pending:
     """`F.conv2d(source, weight, bias, padding=3, groups=C)`, for a (C, 1, 7, 7) weight.
 
-    The result is settled, and has autocast's dtype where that is on. A float32 input then takes no
-    pass to cast it or its gradient. The kernels pad the result to a multiple of 8 channels.
+    The result is settled, and has autocast's dtype where that is on. The kernels pad it to a
+    multiple of 8 channels. The gradient of a shared source is added while the input's is stored.
     """
     width, x = source.width, settle(source)
     dtype, again = compute_dtype(x), x if source.shared else None
@@ -44,12 +44,13 @@ def depthwise_7x7(source: Pending, weight: Tensor, bias: Tensor | None = None) -
         z = F.conv2d(x, weight.to(dtype), bias, padding=SIZE // 2, groups=width)
         return Pending(z, width, source=again)
 
-    usable = x.dtype in (dtype, torch.float32)
-    x = Pending(x if usable else x.to(dtype), width).for_kernels().x
-    # A compiled graph sums gradients well enough itself.
-    shares = source.shared and usable and wants_gradient(x) and not torch.compiler.is_compiling()
+    # The later readers get this op's view of the input, which must have the input's dtype. A
+    # compiled graph sums gradients well enough itself.
+    shares = source.shared and x.dtype == dtype and not torch.compiler.is_compiling()
+    x = Pending(x.to(dtype), width).for_kernels().x
+    shares = shares and wants_gradient(x)
     parameters, join = side_stream.awaited((weight,) if bias is None else (weight, bias))
-    call = _Call(dtype, shares, wants_gradient(x), wants_gradient(weight, bias), join)
+    call = _Call(shares, wants_gradient(x), wants_gradient(weight, bias), join)
     z, *view = _Depthwise7x7.apply(call, x, *parameters)
     return Pending(z, width, source=view[0] if shares else again)
 
@@ -71,17 +72,7 @@ def _geometry(x: Tensor) -> dict[str, int]:
     return {**sizes, "ranges": ranges, "lines": lines}
 
 
-def _fields(dtype: torch.dtype, **images: Tensor | None) -> dict[str, Tensor]:
-    """The kernel has other fields for the tensors that are wider than its dtype."""
-    given = [(name, x) for name, x in images.items() if x is not None]
-    narrow = {name: x for name, x in given if x.dtype == dtype}
-    return narrow | {
-        f"float_{name}": x.permute(0, 2, 3, 1) for name, x in given if x.dtype != dtype
-    }
-
-
 class _Call(NamedTuple):
-    dtype: torch.dtype
     #: Whether the input has later readers, who get it as one more result.
     shares_input: bool
     needs_input: bool
@@ -95,23 +86,11 @@ class _Depthwise7x7(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
-        (weight, *bias), dtype = parameters, call.dtype
-        z, rounded = new_channels_last(x.shape, dtype, x.device), None
-        if call.needs_parameters and x.dtype != dtype:
-            rounded = new_channels_last(x.shape, dtype, x.device)
-        _convolve(
-            dtype,
-            **_fields(dtype, x=x),
-            z=z,
-            rounded_x=rounded,
-            weight=weight,
-            bias=bias[0] if bias else None,
-            filters=weight.shape[0],
-            **_geometry(x),
-        )
-        ctx.call, ctx.input_dtype = call, x.dtype
-        kept = x if rounded is None else rounded
-        ctx.save_for_backward(kept if call.needs_parameters else None, *parameters)
+        weight, bias = parameters[0], parameters[1] if len(parameters) > 1 else None
+        z, fields = new_images(x), {"filters": weight.shape[0], **_geometry(x)}
+        _convolve(x.dtype, x=x, z=z, weight=weight, bias=bias, **fields)
+        ctx.call = call
+        ctx.save_for_backward(x if call.needs_parameters else None, *parameters)
         if call.shares_input:
             ctx.set_materialize_grads(False)
         return (z, x) if call.shares_input else (z,)
@@ -125,9 +104,8 @@ class _Depthwise7x7(torch.autograd.Function):
         if dy is None:
             return None, others, *gradients
         if call.needs_input:
-            dx = new_channels_last(dy.shape, ctx.input_dtype, dy.device)
-            fields = {**_fields(dy.dtype, x=dy, addend=others, z=dx), **_geometry(dy)}
-            _convolve(dy.dtype, weight=weight, filters=weight.shape[0], flipped=True, **fields)
+            dx, fields = new_images(dy), {"filters": weight.shape[0], **_geometry(dy)}
+            _convolve(dy.dtype, x=dy, addend=others, z=dx, weight=weight, flipped=True, **fields)
         if call.needs_parameters:
             gradients = _parameter_gradients(dy, x, parameters, call.join)
         return None, dx, *gradients

@@ -13,15 +13,10 @@ constexpr int kSize = 7, kTaps = kSize * kSize, kPadding = kSize / 2, kSpan = kC
 constexpr int kWarps = 4, kBlocks = 3;
 
 // z = conv(x) + bias + addend. With the filters flipped, it gives the input's gradient.
-// Under autocast, either x or both z and the addend may be float32, and (N, H, W, C).
 struct Depthwise7Params {
   RowsIn x;
   RowsIn addend;
-  RowsOut z;
-  const float* float_x;
-  const float* float_addend;
-  float* float_z;
-  RowsOut rounded_x;    // A copy of `float_x`, for the weight's gradient.
+  RowsOut z;            // Dense.
   const float* weight;  // (filters, 7, 7)
   const float* bias;
   int images;
@@ -95,14 +90,15 @@ struct Feed {
   using Stage = Staged<T, 1>;
   static constexpr int kGroup = Stage::kGroup, kCopies = ceil_div(kColumns + 2 * Margin, kGroup);
   static constexpr int kBytes = kCopies * kGroup * Stage::kPitch;
-  const int turn, pitch, width, x;
+  const int turn, x;
+  const unsigned pitch, width;
   const T* from;
 
   __device__ __forceinline__ Feed(const RowsIn& rows, const Place& place, int64_t line, int width)
       : turn(threadIdx.x % kGroup),
+        x(place.left - Margin + turn),
         pitch(rows.pitch),
         width(width),
-        x(place.left - Margin + turn),
         from(place.address<const T>(rows, line, width, turn - Margin) - turn) {}
 
   __device__ __forceinline__ static Stage in(char* memory) {
@@ -114,17 +110,18 @@ struct Feed {
 #pragma unroll
     for (int j = 0; j < kCopies * kGroup; j += kGroup) {
       const bool wanted = j + turn < kColumns + 2 * Margin && unsigned(x + j) < width;
-      copy_async(to + j * Stage::kPitch, from + int64_t{j} * pitch, wanted);
+      copy_async(to + j * Stage::kPitch, from + uint64_t{pitch} * j, wanted);
     }
-    from += int64_t{width} * pitch;
+    from += uint64_t{width} * pitch;
   }
 };
 
-// Each warp has a ring of lines: a strip of `Wide` with its margins, and perhaps one of `Own`.
-template <typename Wide, typename Own, bool HasOwn = true>
+// Each warp has a ring of lines: one tensor's strip with its margins, and perhaps another's
+// without them.
+template <typename T, bool HasOwn>
 struct Walk {
-  using WideFeed = Feed<Wide, kPadding>;
-  using OwnFeed = Feed<Own, 0>;
+  using WideFeed = Feed<T, kPadding>;
+  using OwnFeed = Feed<T, 0>;
   static constexpr int kStages = 3, kBytes = WideFeed::kBytes + HasOwn * OwnFeed::kBytes;
 
   // Calls `body(wide, own, y, step)` for each line of the range, once that has arrived.
@@ -150,6 +147,12 @@ struct Walk {
     }
   }
 
+  // The rings' memory then serves the sums over the block.
+  template <int Count, typename Term>
+  __device__ __forceinline__ static auto terms() {
+    return reinterpret_cast<Term(*)[kWarps * kWarp + 1]>(dynamic_shared_memory());
+  }
+
   template <typename Params>
   static void launch(void (*kernel)(Params), const Params& p, int bytes, const Context& context) {
     const int threads = ceil_div(p.width, kColumns) * p.channels;
@@ -160,16 +163,14 @@ struct Walk {
 
 // The registers hold the sums of the 7 rows that a line adds to, and not a window of inputs. Each
 // row's first product moves its sum up, so that sliding costs no instruction.
-template <typename In, typename Out, bool Adds>
+template <typename T, bool Adds>
 __global__ void __launch_bounds__(kWarps* kWarp, kBlocks)
     depthwise_7x7_kernel(const Depthwise7Params p) {
   const Place place(p.channels);
   const Range range(p, kPadding);
   const int channel = place.channel;
-  // Both results are dense.
   const int64_t stride = int64_t{p.width} * p.channels;
-  Out* z = place.address<Out>(p.z, range.top - kPadding, p.width);
-  Out* rounded = place.address<Out>(p.rounded_x, range.top, p.width);
+  T* z = place.address<T>(p.z, range.top - kPadding, p.width);
   await_inputs();
   float taps[kTaps];
 #pragma unroll
@@ -182,20 +183,17 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocks)
 #pragma unroll
     for (int i = 0; i < kSize * kColumns; ++i) sums[i / kColumns][i % kColumns] = bias;
   };
-  const auto store = [&](Out* to, const float* values) {
+  const auto store = [&](T* to, const float* values) {
     Strip<kColumns>(place.left, p.width).each([&](int c, bool held) {
-      if (held) to[unsigned(c * p.channels)] = Out(values[c]);
+      if (held) to[unsigned(c * p.channels)] = T(values[c]);
     });
   };
 
   start_image();
-  Walk<In, Out, Adds>::run(p, range, p.x, p.addend, [&](auto wide, auto addend, int y, int step) {
+  Walk<T, Adds>::run(p, range, p.x, p.addend, [&](auto wide, auto addend, int y, int step) {
     float x[kSpan];
 #pragma unroll
     for (int j = 0; j < kSpan; ++j) x[j] = wide[j][0];
-    if (sizeof(In) > sizeof(Out) && p.rounded_x.data && range.owns(step)) {
-      store(rounded, x + kPadding);
-    }
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
 #pragma unroll
@@ -208,7 +206,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocks)
 #pragma unroll
     for (int c = 0; Adds && c < kColumns; ++c) sums[kPadding][c] += addend[c][0];
     if (y >= kPadding && range.owns(step - kPadding)) store(z, sums[0]);
-    z += stride, rounded += stride;
+    z += stride;
     if (y + 1 < p.height) return;
 #pragma unroll
     for (int i = 1; i <= kPadding; ++i) {
@@ -228,7 +226,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocks)
   float xs[kPadding + 1][kSpan][1] = {}, dys[kPadding + 1][kColumns][1] = {};
   float sums[kTaps] = {}, total = 0.f;
   await_inputs();
-  Walk<T, T>::run(p, range, p.x, p.dy, [&](auto x, auto dy, int y, int step) {
+  Walk<T, true>::run(p, range, p.x, p.dy, [&](auto x, auto dy, int y, int step) {
 #pragma unroll
     for (int j = 0; j < kSpan; ++j) xs[kPadding][j][0] = x[j][0];
 #pragma unroll
@@ -252,40 +250,26 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocks)
     }
     slide<1>(xs), slide<1>(dys);
   });
-  using Scratch = Ring<T, 1, 0, 0, kWarps * kWarp>;
   const int threads = ceil_div(p.width, kColumns) * p.channels, begin = blockIdx.x * kWarp;
   const int64_t first = int64_t{blockIdx.y} * threads + begin;
   const int count = min(kWarp, threads - begin);
-  sum_over_block<kTaps, Scratch>(p.weight_sums + first * kTaps, count * kTaps,
-                                 [&](int t) { return sums[t]; });
-  sum_over_block<1, Scratch>(p.bias_sums + first, count, [&](int) { return total; });
+  sum_over_block<kTaps, Walk<T, true>>(p.weight_sums + first * kTaps, count * kTaps,
+                                       [&](int t) { return sums[t]; });
+  sum_over_block<1, Walk<T, true>>(p.bias_sums + first, count, [&](int) { return total; });
 }
 
 template <typename T>
-void depthwise_7x7(const Depthwise7Params& given, const Context& context) {
-  Depthwise7Params p = given;
-  const auto run = [&](auto in, auto out, auto adds) {
-    using In = decltype(in);
-    using Out = decltype(out);
+void depthwise_7x7(const Depthwise7Params& p, const Context& context) {
+  with_flag(p.addend.data, [&](auto adds) {
     constexpr bool kAdds = decltype(adds)::value;
-    Walk<In, Out, kAdds>::launch(depthwise_7x7_kernel<In, Out, kAdds>, p, 0, context);
-  };
-  if (p.float_x) {
-    p.x = {p.float_x, p.channels, p.channels};
-    run(float{}, T{}, std::false_type{});
-  } else if (p.float_z) {
-    p.z = {p.float_z, p.channels, p.channels};
-    p.addend = {p.float_addend, p.channels, p.channels};
-    with_flag(p.addend.data, [&](auto adds) { run(T{}, float{}, adds); });
-  } else {
-    with_flag(p.addend.data, [&](auto adds) { run(T{}, T{}, adds); });
-  }
+    Walk<T, kAdds>::launch(depthwise_7x7_kernel<T, kAdds>, p, 0, context);
+  });
 }
 
 template <typename T>
 void depthwise_7x7_weight(const Depthwise7WeightParams& p, const Context& context) {
   constexpr int kTermBytes = kTaps * (kWarps * kWarp + 1) * sizeof(float);
-  Walk<T, T>::launch(depthwise_7x7_weight_kernel<T>, p, kTermBytes, context);
+  Walk<T, true>::launch(depthwise_7x7_weight_kernel<T>, p, kTermBytes, context);
 }
 
 ZOO_KERNEL(depthwise_7x7, Depthwise7Params)

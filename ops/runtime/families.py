@@ -105,8 +105,8 @@ FAMILIES = {
     ),
     "depthwise 7x7": Family(
         (
-            "depthwise_7x7 (3, 20, 9, 16) shared float32 bias",
-            "depthwise_7x7 (1, 8, 61, 5) plain bias",
+            "depthwise_7x7 (3, 20, 9, 16) shared=True bias",
+            "depthwise_7x7 (1, 8, 61, 5) shared=False bias",
         )
     ),
     "upsampling": Family(
