@@ -1,10 +1,12 @@
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 
 from tests.fusion.taped import taped
 from zoo.ops.runtime.backend import cuda_math
+
+aten = torch.ops.aten
 
 
 @pytest.fixture
@@ -17,18 +19,31 @@ def device(kernel_device):
         yield kernel_device
 
 
-@pytest.fixture
-def norms_in_float32():
-    """Autocast runs GroupNorm and LayerNorm in float32 on a CPU too, as it does on a GPU."""
+@contextmanager
+def _in_float32(ops):
+    """Autocast runs these ops in float32 on a CPU too, as it does on a GPU."""
 
-    def widened(function):
+    def widened(op):
         def run(*args):
             with torch.autocast("cpu", enabled=False):
-                return function(*[x.float() if torch.is_tensor(x) else x for x in args])
+                return op(*[x.float() if torch.is_tensor(x) else x for x in args])
 
         return run
 
     with torch.library._scoped_library("aten", "IMPL") as library:
-        for name in ("group_norm", "layer_norm"):
-            library.impl(name, widened(getattr(torch, name)), "AutocastCPU")
+        for op in ops:
+            library.impl(op, widened(op), "AutocastCPU")
+        yield
+
+
+@pytest.fixture
+def norms_in_float32():
+    with _in_float32([aten.group_norm.default, aten.layer_norm.default]):
+        yield
+
+
+@pytest.fixture
+def upsampling_in_float32():
+    ops = (aten.upsample_nearest2d, aten._upsample_nearest_exact2d, aten.upsample_bilinear2d)
+    with _in_float32([op.vec for op in ops]):
         yield

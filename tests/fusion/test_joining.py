@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d
 
-from tests.fusion.plain import assert_as_plain, block, program, steps_of, traces
+from tests.fusion.plain import assert_as_plain, block, program, replays, steps_of, traces
 from tests.fusion.test_plans import left_to_torch, traced
 from zoo import accelerate
 from zoo.ops.checks.harness import relative_error
@@ -97,23 +97,6 @@ def launches(monkeypatch):
     return seen
 
 
-@pytest.fixture
-def in_float32():
-    """Autocast upsamples in float32 on the CPU too, as it does on CUDA."""
-
-    def widened(op):
-        def call(x, *rest):
-            with torch.autocast("cpu", enabled=False):
-                return op(x.float(), *rest)
-
-        return call
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        for name in ("upsample_nearest2d", "_upsample_nearest_exact2d", "upsample_bilinear2d"):
-            library.impl(f"{name}.vec", widened(getattr(torch.ops.aten, name).vec), "AutocastCPU")
-        yield
-
-
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_network_is_as_written(name, device):
     model = accelerate(NETWORKS[name](), replay=False).to(device)
@@ -136,13 +119,21 @@ def test_nothing_is_left_to_torch(name):
         ("frozen", [torch.bfloat16]),
     ],
 )
-def test_16_bits_are_stored_for_convolutions_alone(name, dtypes, device, in_float32, launches):
+@pytest.mark.usefixtures("upsampling_in_float32")
+def test_16_bits_are_stored_for_convolutions_alone(name, dtypes, device, launches):
     plain = NETWORKS[name]().to(device, memory_format=torch.channels_last)
     model, x = accelerate(copy.deepcopy(plain), replay=False), torch.randn(3, 3, 7, 5).to(device)
     with torch.autocast(device.type, torch.bfloat16):
         actual, expected = model(x), plain(x)
     assert [dtype for kernel, dtype, _ in launches if kernel == "upsample"] == dtypes
     assert actual.dtype == expected.dtype and relative_error(actual, expected) < 0.02
+
+
+def test_a_replay_writes_the_terms_anew(device):
+    model = accelerate(Csp(1)).to(device)
+    for _ in range(4):
+        assert_as_plain(model, torch.randn(2, 3, 4, 4, device=device))
+    assert replays(model)
 
 
 def test_a_pyramid_adds_while_it_upsamples():
