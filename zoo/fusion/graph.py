@@ -69,7 +69,7 @@ def base_of(node: fx.Node) -> fx.Node | None:
 def layers_around(node: fx.Node) -> list[str]:
     """The names of the modules whose calls the node lies in, the innermost last."""
     stack = [source for source, _ in node.meta.get("nn_module_stack", {}).values()]
-    names = [re.sub(r"^L\['\w+'\]|\._modules|['\]]", "", source) for source in stack]
+    names = [re.sub(r"^L\['\w+'\]|\.__dict__|\._modules|['\]]", "", source) for source in stack]
     return [name.replace("[", ".").strip(".") for name in names]
 
 
