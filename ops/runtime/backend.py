@@ -96,7 +96,7 @@ def _runs(required: bool, device_type: str, index: int | None, family: str) -> b
         problem = _card_problem(index)
     problem = problem or _build_problem()
     if not problem:
-        device = torch.device(device_type, index)
+        device = torch.device(device_type) if index is None else torch.device(device_type, index)
         if card.of(device).architecture not in FAMILIES[family].cards:
             return False
         if _on_trial:

@@ -30,4 +30,5 @@ class Card(NamedTuple):
 def of(device: torch.device) -> Card:
     gpu = torch.cuda.get_device_properties(device)
     architecture = 10 * gpu.major + gpu.minor
-    return Card(architecture, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Card(architecture, gpu.multi_processor_count, shared_bytes)
