@@ -48,6 +48,7 @@ FAMILIES = {
             "tail 2 norms relu_first=False train",
             "join (58, 58) into (116,) train",
             "activation SILU train",
+            "activation GELU train",
             "max_pool2d (2, 136, 7, 5) (3, 1, 1)",
             "relu_pool of parts train",
             "avg_pool2d (2, 1, 7, 9) (2,)",
