@@ -381,9 +381,10 @@ def _is_new(variable: Any) -> bool:
     return type(variable.mutation_type).__name__.endswith("New")
 
 
-def is_module_tensor(placeholder: fx.Node) -> bool:
-    """Whether a graph's input is a parameter or a buffer, which stays at its address."""
-    return "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", ())
+def is_module_tensor(node: fx.Node) -> bool:
+    """Whether it is a graph's input, and a parameter or a buffer, which stays at its address."""
+    is_static = "_dynamo_static_input_type" in node.meta.get("tensor_dict", ())
+    return is_static and node.op == "placeholder"
 
 
 def mark_module_tensor(placeholder: fx.Node) -> None:

@@ -32,9 +32,10 @@ def test_every_kernel_compiles_and_loads(architecture):
 
 
 def test_every_kernel_waits_for_the_one_before():
+    headers = "".join(header.read_text() for header in build.SOURCES.glob("*.cuh"))
     for source in build.SOURCES.glob("*.cu*"):
         text = source.read_text()
-        helpers = re.findall(r"(\w+)\([^()]*\) \{\n  await_inputs\(\);", text)
+        helpers = re.findall(r"(\w+)\([^()]*\) \{\n  await_inputs\(\);", headers + text)
         for kernel in re.findall(r"__global__.*?\n\}", text, re.DOTALL):
             calls = re.findall(r"^  (\w+)[<(]", kernel, re.MULTILINE)
             assert "await_inputs" in calls or set(helpers).intersection(calls), kernel[:200]
