@@ -2,7 +2,8 @@
 
 A compiler can get a new card's code wrong. So the family's cases run there once, after the build,
 and the verdict is kept beside the libraries. They run in another process, since a kernel that
-crashes takes its process's GPU context with it, and this one may be capturing or tracing.
+crashes takes its process's GPU context with it, and this one may be capturing or tracing. A card
+in exclusive mode admits no second process, so `zoo doctor` runs them in its own.
 """
 
 import hashlib
@@ -144,16 +145,19 @@ class _NoVerdict(Exception):
     """The check could not run, through no fault of the kernels."""
 
 
-@cache
-def failures(device: torch.device) -> Mapping[str, str]:
-    """The families that must not run on this card, each with a sentence that says why."""
+def untried_on(device: torch.device) -> list[str]:
     architecture = card.of(device).architecture
-    untried = [
+    return [
         name
         for name, family in FAMILIES.items()
         if architecture in family.cards and architecture not in family.passed
     ]
-    if not untried:
+
+
+@cache
+def failures(device: torch.device) -> Mapping[str, str]:
+    """The families that must not run on this card, each with a sentence that says why."""
+    if not (untried := untried_on(device)):
         return {}
     path, verdicts, obstacle = _record(device), Verdicts(), None
     with ExitStack() as stack:
@@ -177,10 +181,10 @@ def failures(device: torch.device) -> Mapping[str, str]:
     }
 
 
-def forget(device: torch.device) -> None:
-    """The next use of this card checks its families again."""
+def keep(device: torch.device, verdicts: Verdicts) -> None:
+    """These replace the card's verdicts. Its next use checks the families that they lack."""
     with suppress(OSError):
-        _record(device).unlink()
+        _record(device).write_text(json.dumps(verdicts), encoding="utf-8")
     failures.cache_clear()
 
 

@@ -26,7 +26,7 @@ from zoo.cli.step_check import CLASSES, check_step
 from zoo.data.images.pipeline import gpu_decoder
 from zoo.errors import UserError, unknown_name
 from zoo.ops import kernels
-from zoo.ops.checks import all_cases
+from zoo.ops.checks import all_cases, trial
 from zoo.ops.checks.harness import check_values
 from zoo.ops.runtime import build, families, side_stream, toolkit
 from zoo.ops.runtime.backend import describe_kernels, on_trial
@@ -55,7 +55,7 @@ def run(config: Config) -> None:
         path = describe_kernels(device)
         print(f"\n{path}, ready in {time.perf_counter() - started:.1f} s\n")
         if config["op"] is None:
-            families.forget(device)
+            trial.renew(device)
         dropped = list(families.failures(device).values())
         for line in dropped:
             print(line, flush=True)

@@ -110,7 +110,7 @@ def test_a_verdict_is_kept_until_it_is_forgotten_or_the_build_changes(new_card, 
     assert list(failures(CPU)) == ["pool"]
     new_card(STAND_IN + "write(dict.fromkeys(names))")
     assert list(failures(CPU)) == ["pool"]
-    families.forget(CPU)
+    families.keep(CPU, {})
     assert not failures(CPU)
     monkeypatch.setenv("NVCC_APPEND_FLAGS", "-G")
     new_card(STAND_IN + "write({names[0]: 'wrong'})")
@@ -129,6 +129,13 @@ def test_a_busy_card_is_checked_the_next_time(new_card):
     new_card(STAND_IN + "write({'basic': 'crashed'}); sys.exit('the device is busy')")
     assert "could not be checked on this GPU (the device is busy)" in failures(CPU)[BASIC]
     new_card(STAND_IN + "write(dict.fromkeys(names))")
+    assert not failures(CPU)
+
+
+def test_a_card_that_admits_one_process_is_checked_in_the_doctors_own(new_card):
+    new_card(STAND_IN + "sys.exit('the device is busy')")
+    assert list(failures(CPU)) == [BASIC, "pool"]
+    trial.renew(CPU)
     assert not failures(CPU)
 
 
