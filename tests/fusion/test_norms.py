@@ -189,3 +189,21 @@ def test_what_only_looks_like_a_fused_norm_keeps_its_meaning(device):
     fused = [step.name for step in steps_of(program(ours)) if isinstance(step, InDtypes)]
     assert sorted(fused) == ["layer norm", "layer norm", "per-image norm"]
     assert "InstanceNorm with statistics" in explain(ours)
+
+
+class OwnFactor(nn.Sequential):
+    """A lone pixel has one value a channel, as a norm's parameters have."""
+
+    def forward(self, x):
+        x = super().forward(x)
+        centred = x - x.mean(1, keepdim=True)
+        x = x * (centred / torch.sqrt(centred.pow(2).mean(1, keepdim=True) + 0.1)) + x
+        half = x.chunk(2, 1)[0]
+        return half * half + half
+
+
+@torch.no_grad()
+def test_a_value_may_be_both_the_image_and_the_factor(device):
+    ours = accelerate(OwnFactor(conv(8, 12), nn.ReLU()).to(device))
+    assert_as_plain(ours, torch.randn(1, 8, 1, 1, device=device))
+    assert program(ours).regions

@@ -1,5 +1,6 @@
 """Things that are written as several calls: BN's counting, a frozen norm and a channel shuffle."""
 
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -115,7 +116,7 @@ def _statistics(scale: fx.Node, shift: fx.Node) -> tuple[BatchNorm | None, list[
 
     def operands(node: Any, name: str | None) -> Any:
         """Those of the call of `name` under any reshaping. With no name, the input there."""
-        while name_of(node) in _RESHAPES and example(node).numel() == example(node.args[0]).numel():
+        while name_of(node) in _RESHAPES and prod(shape_of(node)) == prod(shape_of(node.args[0])):
             if base_of(node) is None or len([size for size in shape_of(node) if size != 1]) > 1:
                 raise ValueError
             inner.append(node)

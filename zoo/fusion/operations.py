@@ -1,5 +1,6 @@
 """A region in the planner's terms. Function and method spellings become one kind of op."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import zip_longest
@@ -194,7 +195,7 @@ def read_operations(graph: fx.Graph) -> list[Op]:
         for source in op.inputs:
             source.readers.append(op)
         # A weight that was computed must be as the plain model has it, like an output.
-        for weight in set(read) - set(images):
+        for weight in Counter(read) - Counter(images):
             ops[weight].readers.append(ops[graph.output_node()])
     for op in ops.values():
         needed = set(map(_dtype_read_by, op.readers))
