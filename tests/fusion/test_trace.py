@@ -107,6 +107,25 @@ def changes_what_a_kernel_keeps(self, x):
     return y
 
 
+def changes_a_result_that_a_kernel_keeps(self, x):
+    y, factor = self.inner[0](self.stem(x)), self.fc.weight.detach()[0, :8, None, None]
+    y += F.gelu(y * factor + factor)
+    return y
+
+
+def drops_a_result(self, x):
+    y = self.stem(x)
+    F.dropout(self.last(self.inner(y)), training=False)
+    return y
+
+
+@torch.no_grad()
+def reads_statistics_as_they_move(self, x):
+    y, norm = self.stem[0](x), self.stem[1]
+    y = y * norm.running_var[:, None, None] + norm(y)
+    return F.conv2d(self.inner(y), self.last[0].weight, norm.running_mean).relu()
+
+
 def assigns_data(self, x):
     self.stem[0].weight.data = self.stem[0].weight.data.clamp(-0.1, 0.1)
     return self.features(x)
@@ -153,6 +172,9 @@ PLANNED = {
     ).relu(),
     "statistics through data": updates_through_data,
     "a change after a reader": changes_what_a_kernel_keeps,
+    "a change after a norm": changes_a_result_that_a_kernel_keeps,
+    "an unused result": drops_a_result,
+    "moving statistics": reads_statistics_as_they_move,
 }
 AS_WRITTEN = {
     "data": lambda self, x: self.features(x) * (2 if x.sum() > 0 else 3),

@@ -225,9 +225,8 @@ def chain_from(first: Op) -> Chain | None:
 
 
 def _may_be_shared(statistic: fx.Node) -> bool:
-    """Whether a running statistic is a view, or has several users of which one may update it."""
-    updated = len(statistic.users) > 1 and any(map(statistics_updated_by, statistic.users))
-    return updated or statistic.op != "placeholder"
+    """Whether a running statistic has several users, of which one may update it."""
+    return len(statistic.users) > 1 and any(map(statistics_updated_by, statistic.users))
 
 
 def flat(tensor: Tensor) -> Tensor:

@@ -93,15 +93,18 @@ def _around(
     changes = [(x, y) for x in graph.nodes if x not in inside and (y := nodes.changed_by(x))]
     for node in graph.nodes:
         if node in ends:
-            span, given = spans[ends[node]], []
+            span = spans[ends[node]]
             later = {each for x, y in changes if x > node for each in nodes.storages_of(y)}
-            for x in span.inputs:
-                # A kernel may keep an input that the plain model does not need again.
-                kept = later & nodes.storages_of(x) and not is_module_tensor(x)
-                given.append(around.call_method("clone", (copies[x],)) if kept else copies[x])
+            given = [_apart(copies[x], x, later) for x in span.inputs]
             call = around.call_method("__call__", (run, ends[node], *given))
-            for place, output in enumerate(span.outputs):
-                copies[output] = around.call_method("__getitem__", (call, place))
+            for place, y in enumerate(span.outputs):
+                copies[y] = _apart(around.call_method("__getitem__", (call, place)), y, later)
         elif node not in inside:
             copies[node] = around.node_copy(node, copies.__getitem__)
     return fx.GraphModule(module, around).forward
+
+
+def _apart(value: fx.Node, original: fx.Node, changed: set[int]) -> fx.Node:
+    """A copy, if its memory will change. A kernel may keep what the plain model needs no more."""
+    kept = changed & nodes.storages_of(original) and not is_module_tensor(original)
+    return value.graph.call_method("clone", (value,)) if kept else value

@@ -74,7 +74,14 @@ def _only_computes(node: fx.Node, device: torch.device, symbols: set[Any]) -> bo
             if x.device != device or not plain:
                 return False
     target = changed_by(node)
-    return target is None or _is_counter(target) or _is_private(target)
+    unseen = all(map(_only_norms_see, facts.statistics_updated_by(node)))
+    return unseen and (target is None or _is_counter(target) or _is_private(target))
+
+
+def _only_norms_see(statistic: fx.Node) -> bool:
+    """A plan keeps norms that share a statistic in order, and no other reader or view of it."""
+    norms = all(name_of(user).endswith("_norm") for user in statistic.users)
+    return _is_private(statistic) or (statistic.op == "placeholder" and norms)
 
 
 def _is_counter(node: fx.Node) -> bool:

@@ -47,7 +47,8 @@ def respelled(original: fx.Graph) -> fx.Graph:
     graph.output(graph.graph_copy(original, {}))
     rewriting = _Rewriting(graph)
     for node in list(graph.nodes):
-        if len(shape_of(node)) == 4:
+        # Replacing a result that nobody reads would erase the norms and draws that lead to it.
+        if len(shape_of(node)) == 4 and node.users:
             with graph.inserting_before(node):
                 rewriting.visit(node)
     _narrow_for_convolutions(graph)
