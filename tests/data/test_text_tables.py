@@ -32,6 +32,22 @@ def test_a_table_with_no_header_loses_no_row(tmp_path):
     assert (table.header, table.columns) == ([], [TEXTS, [*"aba"]])
 
 
+@pytest.mark.parametrize("heading", ["Text\n", "Feedback\n", ""])
+@pytest.mark.parametrize("quote", ['"', ""])
+def test_a_lone_column_loses_no_row_and_is_not_cut_at_punctuation(tmp_path, heading, quote):
+    rows = f"A fine film\nLong; dull\n{quote}Good, very good{quote}\nThis | that\n"
+    (tmp_path / "t.csv").write_text(heading + rows)
+    table = read_table(tmp_path / "t.csv", None, ["text"])
+    assert table.columns == [rows.replace('"', "").splitlines()]
+
+
+def test_a_lone_heading_means_a_lone_column(tmp_path):
+    (tmp_path / "t.csv").write_text("Text\nGood, very good\nLong, dull\n")
+    assert read_table(tmp_path / "t.csv", None, ["text"]).columns == [
+        ["Good, very good", "Long, dull"]
+    ]
+
+
 def test_the_encoding_is_that_of_the_whole_file(tmp_path):
     rows = "text,label\n" + "plain,a\n" * 40_000 + "café,b\n"
     for encoding in ("utf-8", "cp1252"):

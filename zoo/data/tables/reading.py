@@ -63,9 +63,9 @@ def read_table(
     if path.suffix.lower() == ".jsonl":
         header, rows = _json_rows(text, path)
     else:
-        separator, column = _find_separator(text, names, path)
-        rows = list(_rows(text, separator, path))
         keys = {*LABEL_HEADINGS, *(heading_key(str(heading)) for heading in headings)}
+        separator, column = _find_separator(text, keys, names, path)
+        rows = list(_rows(text, separator, path))
         header, first = _find_header([row for _, row in rows], keys, column, names)
         rows = [(line, row) for line, row in rows[first:] if row != header]
         header = _align(
@@ -107,7 +107,9 @@ def _json_rows(text: str, path: Path) -> tuple[list[str], list[Row]]:
     return header, [(line, row) for line, row in rows if any(row)]
 
 
-def _find_separator(text: str, names: Names | None, path: Path) -> tuple[str, int]:
+def _find_separator(
+    text: str, keys: Collection[str], names: Names | None, path: Path
+) -> tuple[str, int]:
     """The one that gives a column of `names`, and most rows one width. Also that column."""
     for limit in (_PREVIEW_ROWS, None) if names else (_PREVIEW_ROWS,):
         scores: dict[tuple[str, int], tuple[int, float, int]] = {}
@@ -126,7 +128,12 @@ def _find_separator(text: str, names: Names | None, path: Path) -> tuple[str, in
                     scores[separator, i] = (sum(found.values()), max(widths.values()), clean)
             if not names and rows:
                 # The wrong one cuts a quoted text into more rows. Tabs are seldom part of a text.
-                scores[separator, 0] = (0, max(widths.values()) / rows, separator == "\t")
+                share = max(widths.values()) / rows
+                # In a table of one column, the others are punctuation.
+                top = (row for _, row in islice(_rows(text, separator, path, strict=False), 2))
+                headed = [len(row) for row in top if any(heading_key(c) in keys for c in row)]
+                divides = max(headed) > 1 if headed else share > 0.5 or widths.total() == rows
+                scores[separator, 0] = (0, share * divides, separator == "\t")
         if scores:
             return max(scores, key=scores.__getitem__)
     return ",", 0
@@ -151,6 +158,9 @@ def _find_header(
     else:
         filled = [sum(map(bool, row)) for row in rows[:_PREVIEW_ROWS]]
         first = filled.index(max(filled, key=filled.count)) + 1 if filled else 0
+        # Nothing tells a lone column's heading from its first text, but that it is one word.
+        if set(filled) == {1} and not re.fullmatch(r"\w+", "".join(rows[0])):
+            first = 0
         top = [
             cell for row in rows[:_PREVIEW_ROWS] for cell in row if heading_key(cell[:50]) in keys
         ]
