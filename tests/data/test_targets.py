@@ -42,8 +42,9 @@ def test_a_tag_keeps_its_spaces_beside_another_separator_or_once_it_is_known():
 
 @pytest.mark.parametrize(("no", "yes"), [("0", "1"), ("0.0", "1.0"), ("-1", "1"), ("No", "TRUE")])
 def test_columns_of_flags(no, yes):
+    table = cells(a=[yes, no, ""], b=[no, "NA", ""])
+    np.testing.assert_equal(tag_targets(table).values, [[1, 0], [0, NAN], [NAN, NAN]])
     table = cells(a=[yes, no, ""], b=[yes, "NA", ""])
-    np.testing.assert_equal(tag_targets(table).values, [[1, 1], [0, NAN], [NAN, NAN]])
     _, values, labelled = tag_targets(table, ["c", "b", "a"])
     np.testing.assert_equal(values[labelled], [[NAN, 1, 1], [NAN, NAN, 0]])
 
@@ -54,6 +55,11 @@ def test_numbers(texts):
     np.testing.assert_equal(values[labelled], [[NAN, -1.5], [1, 2000]])
 
 
+def test_three_decimals_are_no_thousands():
+    table = cells(a=["1.200", "2.125", "1"], b=["950", "1.200", "0.5"], c=["950", "3", "4"])
+    assert number_targets(table).values[1].tolist() == [2.125, 1.2, 3]
+
+
 @pytest.mark.parametrize(
     ("read", "columns", "message"),
     [
@@ -62,6 +68,11 @@ def test_numbers(texts):
         (tag_targets, {"a": ["1", "0"], "b": ["1", "-1"]}, "sample 2, column 'b'.*neither"),
         (tag_targets, {"a": ["1", "0"], "b": ["0", "1"]}, "task=classification"),
         (number_targets, {"a": ["1", "1,234"]}, "sample 2.*decimals or thousands"),
+        (tag_targets, {"a": ["1", "0"], "b": ["1", ""]}, "sample 2, column 'b'.*has no 0"),
+        (tag_targets, {"a": ["x|y", "#N/A"]}, "sample 2.*formula"),
+        (tag_targets, {"a": ["x|y", "#¡VALOR!"]}, "sample 2.*formula"),
+        (number_targets, {"a": ["1", "#DIV/0!"]}, "sample 2.*formula"),
+        (number_targets, {"a": ["", "950", "1.200"]}, "sample 3.*decimals or thousands"),
         (number_targets, {"a": ["1", "inf"]}, "not finite"),
     ],
 )

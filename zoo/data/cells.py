@@ -1,11 +1,17 @@
 """What passes from a source of data to a task: raw cells, of which the task makes targets."""
 
 import json
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+
+from zoo.errors import UserError
+
+# What Excel, in several languages, and LibreOffice save for a formula that failed.
+_FAILED_FORMULA = re.compile(r"#(N/[A-Z]|NV|[¡¿]?[A-Z/0]+[!?])|Err:5\d\d")
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,14 @@ class Cells:
         """Where `text` first stands."""
         sample, column = np.argwhere(self.codes == self.texts.index(text))[0]
         return self.where(int(sample), int(column))
+
+    def check_formulas(self, known: Collection[str] = ()) -> None:
+        """Refuse a spreadsheet's error value, unless it is the name of a `known` output."""
+        for text in filter(_FAILED_FORMULA.fullmatch, self.texts):
+            if text not in known:
+                raise UserError(
+                    f"{self.first(text)}: the label is {text}. Mend its formula, or empty the cell."
+                )
 
 
 class Labels(NamedTuple):

@@ -126,6 +126,7 @@ def _from_one_hot(cells: Cells, learned: Collection[str]) -> Cells:
 
 def _read_cells(cells: Cells, learned: Collection[str]) -> dict[str, str]:
     """The label of each text. What seems meant for another task is refused."""
+    cells.check_formulas(learned)
     labels = read_labels(cells.texts) | {"[]": ""}
     labels = {text: text if text in learned else labels[text] for text in cells.texts}
     distinct, forms = set(labels.values()) - {""}, set(map(canonical, learned))
@@ -133,8 +134,6 @@ def _read_cells(cells: Cells, learned: Collection[str]) -> dict[str, str]:
     for text, label in new.items():
         if "\n" in label:
             raise UserError(f"{cells.first(text)}: the label spans lines. Check its quotes.")
-        if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", label):
-            raise UserError(f"{cells.first(text)}: the label is {label}. Mend its formula.")
     if lists := _lists(new, distinct):
         raise UserError(
             f"{cells.first(lists[0])}: '{lists[0]}' holds several labels. Set task=multilabel."

@@ -20,12 +20,15 @@ _SEPARATORS = "|;,"
 
 def tag_targets(cells: Cells, known: Sequence[str] = ()) -> Labels:
     """An empty cell is a missing target. A sample with no tags has `[]`, or zeros."""
+    cells.check_formulas(known)
     labels = read_labels(cells.texts) | {text: text for text in cells.texts if text in known}
     flags = all(read_flag(label) is not None or label == "-1" for label in labels.values())
     if len(cells.columns) > 1 or (flags and (not known or list(known) == cells.columns)):
         names, values = cells.columns, _from_flags(cells, labels)
-        if not known and len(names) > 1:
-            _refuse_one_each(cells, values)
+        if not known:
+            _refuse_ticks(cells, values)
+            if len(names) > 1:
+                _refuse_one_each(cells, values)
         return for_outputs(cells, names, values, known, np.nan)
     lists = _read_lists(cells, labels, known)
     spellings = name_classes({tag for tags in lists for tag in tags or ()}, cells.origin, known)
@@ -118,6 +121,16 @@ def _literal(cells: Cells, text: str) -> list[str]:
 
 def _tidy(tags: Sequence[object]) -> list[str]:
     return [tag for tag in (str(tag).strip() for tag in tags) if tag]
+
+
+def _refuse_ticks(cells: Cells, values: np.ndarray) -> None:
+    """A tag that is only ever present or unknown would be always predicted, and score 100%."""
+    empty = np.isnan(values)
+    for column in np.flatnonzero(empty.any(0) & (values == 1).any(0) & ~(values == 0).any(0)):
+        raise UserError(
+            f"{cells.where(int(empty[:, column].argmax()), int(column))}: an empty cell means that "
+            "the tag is not known, and this column has no 0. Write 0 where the tag is absent."
+        )
 
 
 def _refuse_one_each(cells: Cells, values: np.ndarray, samples: np.ndarray | None = None) -> None:
