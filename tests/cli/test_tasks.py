@@ -257,6 +257,7 @@ def test_folds_are_summarised_and_averaged(data, capsys):
         np.testing.assert_allclose(numbers(rows, "p_a", "p_b"), expected, atol=1e-5)
 
     rows = predict("cv", data, "tta=flip", "probabilities=true", "threshold=tuned")
+    assert capsys.readouterr().err.count("Labelled") == 1
     views = (lambda images: images, lambda images: images.flip(3))
     mean = sum(outputs(fold, rows, view).softmax(1) for fold in folds for view in views) / 6
     np.testing.assert_allclose(numbers(rows, "p_a", "p_b"), mean, atol=2e-6)

@@ -8,18 +8,26 @@ import sys
 
 
 class _Console(logging.Handler):
-    """Writes to whatever `sys.stderr` is at the time, around any progress bar."""
+    """Writes to whatever `sys.stderr` is at the time, around any progress bar.
+
+    Data may be read several times, as by each fold, so a message is not shown twice in a row.
+    """
+
+    last: str | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        tqdm.write(self.format(record), file=sys.stderr)
+        if (message := self.format(record)) != _Console.last:
+            tqdm.write(message, file=sys.stderr)
+        _Console.last = message
 
 
 def show_messages() -> None:
     logger = logging.getLogger("zoo")
     if not logger.handlers:
         logger.addHandler(_Console())
+    _Console.last = None
     logger.setLevel(logging.INFO)
     for stream in (sys.stdout, sys.stderr):
         # A path need not be UTF-8, and a terminal need not have every character.

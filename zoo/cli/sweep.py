@@ -120,7 +120,8 @@ def _summarise(parent: Path, files: list[Path], monitor: str) -> None:
     if not summarise_folds(parent, monitor) and len(scores := _scores(folders, monitor)) > 1:
         best = (max if higher_is_better(monitor) else min)(scores, key=scores.__getitem__)
         print(f"Best:        {for_shell(best)}, by {monitor}")
-    print(f"Compare:     tensorboard --logdir {for_shell(parent)}")
+    if any(parent.rglob("events.out.tfevents.*")):
+        print(f"Compare:     tensorboard --logdir {for_shell(parent)}")
     if failures := sum(result.startswith(_FAILED) for result in results):
         raise UserError(f"{failures} of {len(results)} jobs failed.")
 

@@ -168,7 +168,8 @@ class Division:
             account += ", in place of the data's val split" * ("val" in pools)
         else:
             share = getattr(shares, f"{split}_fraction")
-            account = f"held out of each class (data.{split}_fraction={share})"
+            classes = " of each class" * (pools[main].targets.ndim == 1)
+            account = f"held out{classes} (data.{split}_fraction={share})"
         return Chosen(main, rows, account + self._grouping())
 
     def _is_given(self, split: str) -> bool:
