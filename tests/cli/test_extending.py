@@ -34,11 +34,10 @@ def project(tmp_path_factory):
     image_run(home / "photos")
     for kind, text in BLOCKS:
         if kind != "sh":
-            name, _, body = text.partition("\n")
-            file = home / name.removeprefix("# ")
+            file = home / re.search(r"^# (\S+)$", text, re.MULTILINE)[1]
             file.parent.mkdir(parents=True, exist_ok=True)
             with file.open("a", encoding="utf-8") as stream:
-                stream.write(body)
+                stream.write(text)
     yield home
     sys.modules.pop("mine", None)
 
