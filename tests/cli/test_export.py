@@ -82,6 +82,9 @@ def test_the_walkthroughs_script_sees_what_predict_sees(tmp_path, monkeypatch, c
     assert capsys.readouterr().out.splitlines() == [f"{path}\tyes" for path in paths]
     for path, seen in zip(paths, inputs, strict=True):
         torch.testing.assert_close(torch.from_numpy(seen), Transform(steps)(path))
+    about = json.dumps(json.loads(about) | {"task": "regression"})
+    with pytest.raises(SystemExit, match="not tags or numbers"):
+        exec(LABEL_PY, {})
 
 
 @pytest.mark.parametrize(
