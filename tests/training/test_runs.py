@@ -169,12 +169,14 @@ def test_evaluation_with_no_weights_is_an_error(capsys):
 
 @pytest.mark.slow
 def test_compile_trains_alike(text):
+    # Inductor draws other random numbers.
+    text = [*text, "model.hidden_dropout=0", "model.output_dropout=0"]
     assert train(*text, "out=a", "compile=true") == 0
     assert train(*text, "out=b") == 0
     assert train(*text, "out=c", "optim.lr=1e-12") == 0
     start, ours, theirs = (last(run).state_dict for run in (Path("c"), A, B))
     moved = [torch.cat([(s[k] - start[k]).flatten() for k in start]) for s in (ours, theirs)]
-    assert (moved[0] - moved[1]).norm() < 0.3 * moved[1].norm()
+    assert (moved[0] - moved[1]).norm() < 1e-3 * moved[1].norm()
 
 
 @pytest.mark.slow
