@@ -265,6 +265,20 @@ def test_folds_are_summarised_and_averaged(data, capsys):
     assert [row["label"] for row in rows] == ["ab"[int(p >= threshold)] for p in mean[:, 1]]
 
 
+def test_a_sweep_of_the_tables_own_folds_is_summarised_and_averaged(capsys):
+    rows = [f"{index}.png,{'ab'[index % 2]},{index // 4}" for index in range(12)]
+    root = write_pictures(Path("own"), len(rows))
+    (root / "labels.csv").write_text("\n".join(["file,label,fold", *rows]))
+    args = [*TINY[:-2], "data.root=own", "data.split_column=fold", "data.train_split=rest"]
+    assert train("-m", *args, "data.val_split=0,2", "trainer.max_steps=1", "out=cv") == 0
+    shown = capsys.readouterr().out
+    assert "deviation of 2 folds" in shown and "Best:" not in shown
+    held_out = {Path(row["path"]).stem: row["fold"] for row in read("cv/out_of_fold.csv")}
+    assert held_out == {str(index): str(index // 4) for index in (0, 1, 2, 3, 8, 9, 10, 11)}
+    assert len(predict("cv", "data.root=own")) == 12
+    assert "Averaging 2 folds" in capsys.readouterr().err
+
+
 def test_a_sweep_of_folds_and_another_key_is_judged_by_the_means(data, capsys):
     args = [*TINY[:-2], data, "trainer.max_steps=2", "data.folds=2", "data.fold=0,1"]
     assert train("-m", *args, "seed=0,1", "monitor=val/loss", "out=cv") == 0

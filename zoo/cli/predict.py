@@ -36,7 +36,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from zoo.cli.config import Config
-from zoo.cli.folds import check_folds, fold_runs
+from zoo.cli.folds import describe_folds, fold_runs
 from zoo.cli.tasks import TASKS, targets_of
 from zoo.cli.trained import load_trained
 from zoo.data.images.options import ImageOptions
@@ -133,10 +133,10 @@ def predict_pictures(
 def _of_folds(path: str, folds: list[Weights]) -> Weights:
     """The first fold's weights, with the mean of all their thresholds."""
     first = folds[0]
-    check_folds(path, [fold.config for fold in folds])
+    described = describe_folds(path, [fold.config for fold in folds])
     if any((fold.task, fold.classes) != (first.task, first.classes) for fold in folds):
         raise UserError(f"The folds in {path} differ in their outputs. Name one of them.")
-    log.info("Averaging %d of %d folds.", len(folds), first.config["data"]["folds"])
+    log.info("Averaging %s.", described)
     if not all(thresholds := [fold.targets.get("thresholds") for fold in folds]):
         return first
     return replace(first, targets={"thresholds": np.mean(np.array(thresholds), 0).tolist()})

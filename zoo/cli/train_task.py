@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 
 from zoo.cli import targets
 from zoo.cli.config import Config
+from zoo.cli.folds import fold_of
 from zoo.cli.tasks import TASKS
 from zoo.cli.train_config import settings_of
 from zoo.cli.train_plan import Plan
@@ -138,7 +139,7 @@ def image_task(
     if ours and not resumed and (weights is None or weights.classes != classes):
         for head in networks.heads(model):
             outputs.initialise(model.get_submodule(head), training)
-    if ours and data.options.folds:
+    if fold_of(config):
         task.fold_sample = sample_names(data.split("val"))
     task.foreign = criterion is not None or maker(name) != "zoo"
     return task, data, options
