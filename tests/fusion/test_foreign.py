@@ -107,7 +107,7 @@ def test_a_u_net(kernel_device):
 
 @on_the_gpu
 @cuda_math(tf32=False, autotune=False)
-def test_faster_r_cnn_with_frozen_bn(kernel_device):
+def test_faster_r_cnn_with_frozen_bn(device):
     from torchvision.models.detection import FasterRCNN, backbone_utils
 
     from zoo.bench.peers import freeze_peer
@@ -115,12 +115,12 @@ def test_faster_r_cnn_with_frozen_bn(kernel_device):
     body = freeze_peer(tamed(torchvision.models.resnet50(), (4, 3, 64, 64)))
     backbone = backbone_utils._resnet_fpn_extractor(body, trainable_layers=3)
     plain = FasterRCNN(backbone, 3, min_size=96, max_size=128, box_batch_size_per_image=16)
-    ours = zoo.accelerate(copy.deepcopy(plain.to(kernel_device)))
-    pictures = [torch.rand(3, 96, width, device=kernel_device) for width in (100, 120)]
+    ours = zoo.accelerate(copy.deepcopy(plain.to(device)))
+    pictures = [torch.rand(3, 96, width, device=device) for width in (100, 120)]
     target = {"boxes": torch.tensor([[8.0, 8, 70, 80]]), "labels": torch.tensor([1])}
-    targets = [{key: value.to(kernel_device) for key, value in target.items()}] * 2
+    targets = [{key: value.to(device) for key, value in target.items()}] * 2
     # Which of two proposals with nearly one score is kept is a matter of rounding.
-    proposals = [torch.tensor([[4.0, 9, 66, 85], [40, 30, 90, 60]], device=kernel_device)] * 2
+    proposals = [torch.tensor([[4.0, 9, 66, 85], [40, 30, 90, 60]], device=device)] * 2
 
     def observe(model):
         torch.manual_seed(0)
