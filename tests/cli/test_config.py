@@ -226,7 +226,6 @@ def test_help_mistakes_and_configs_answer_without_torch():
     assert "torch" not in output.splitlines()[-1].split()
 
 
-@pytest.mark.slow
 def test_predict_and_export_do_not_import_lightning():
     code = "import sys, zoo.cli.predict, zoo.cli.export, zoo.cli.generate; print(*sys.modules)"
     assert (

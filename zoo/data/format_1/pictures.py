@@ -1,5 +1,7 @@
 """The pictures of a run of format 1, which knows them only by their names, labels and sizes."""
 
+from __future__ import annotations
+
 import logging
 import os
 from collections.abc import Mapping
@@ -8,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from zoo.data import images  # It imports Lightning only once its data module is used.
 from zoo.data.digest import digest_of
 from zoo.data.division import Past
 from zoo.data.format_1 import RULES
 from zoo.data.identity import SampleRecord
 from zoo.data.images.account import quietly
-from zoo.data.images.module import ImageData
 from zoo.data.images.options import SOURCE_KEYS, read_by_us
 from zoo.data.images.sources.splits import ArraySplit, ShardSplit, Split
 from zoo.errors import UserError
@@ -35,7 +37,7 @@ def began_in_it(saved: Weights | Checkpoint) -> bool:
     return old and read_by_us(saved.config.get("data", {}))
 
 
-def record_of(saved: Weights | Checkpoint, data: ImageData | None = None) -> SampleRecord:
+def record_of(saved: Weights | Checkpoint, data: images.ImageData | None = None) -> SampleRecord:
     """Empty where that can't be known. `data` is the run's, if it has been found already."""
     if saved.samples:
         return SampleRecord.from_dict(saved.samples)
@@ -69,13 +71,13 @@ def evaluating(weights: Weights, keys: Keys, own_root: bool) -> Past:
     return Past(record, "evaluate")
 
 
-def _open(saved: Weights | Checkpoint, keys: Keys) -> ImageData:
+def _open(saved: Weights | Checkpoint, keys: Keys) -> images.ImageData:
     options = {key: keys[key] for key in _DIVIDING_KEYS if key in keys}
     past = Past(use="resume", rules=RULES)
-    return ImageData(**options, download=False, classes=saved.classes, past=past)
+    return images.ImageData(**options, download=False, classes=saved.classes, past=past)
 
 
-def _as_it_was(saved: Weights | Checkpoint, keys: Keys) -> ImageData | None:
+def _as_it_was(saved: Weights | Checkpoint, keys: Keys) -> images.ImageData | None:
     """The run's data, divided as it was, if `keys` give just that."""
     with suppress(UserError), quietly():
         data = _open(saved, keys)
@@ -100,7 +102,7 @@ def _require_given_split(saved: Weights | Checkpoint, keys: Keys, otherwise: str
     log.warning("%s. Its splits are taken as they now are.", _DIFFERS)
 
 
-def _digest(data: ImageData) -> str:
+def _digest(data: images.ImageData) -> str:
     """Of the training and validation pictures' names, labels and sizes, wherever they lie."""
     parts = [data.own_split(name) for name in ("train", "val")]
     return digest_of(a for part in parts for a in (part.keys(), part.labels, _sizes(part)))

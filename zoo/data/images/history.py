@@ -1,15 +1,17 @@
 """Which pictures some weights have met."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from zoo.data import images  # It imports Lightning only once its data module is used.
 from zoo.data.division import Past
 from zoo.data.format_1 import pictures as format_1
 from zoo.data.identity import SampleRecord
 from zoo.data.images.account import quietly
-from zoo.data.images.module import ImageData
 from zoo.data.images.options import READING_KEYS, read_by_us
 from zoo.errors import UserError
 from zoo.weights.checkpoint import Checkpoint
@@ -45,7 +47,7 @@ def evaluating(weights: Weights, keys: Keys, own_root: bool) -> Past:
 
 
 def carried_keys(
-    weights: Weights, keys: Keys, split: str, open_data: Callable[[Keys], ImageData]
+    weights: Weights, keys: Keys, split: str, open_data: Callable[[Keys], images.ImageData]
 ) -> Keys:
     """Which of a run's keys for reading its root also hold for the other root in `keys`.
 
