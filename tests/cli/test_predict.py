@@ -104,6 +104,7 @@ def test_names_stay_text_in_a_spreadsheet(run):
         (["input=a.png,missing.jpg"], "matches no picture"),
         (["input=empty"], "holds no pictures"),
         (["input=a.png", "top_k=0"], "top_k"),
+        (["input=a.png", "data.text_column=x"], "data.text_column is not for task=classification"),
         (["input=a.png", "embeddings=true"], "needs out="),
         (["input=a.png", "out=a.png/preds"], "Cannot create"),
         (["input=a.png", "ckpt=null", "model=resnet18"], "No weights"),

@@ -37,7 +37,7 @@ from tqdm import tqdm
 
 from zoo.cli.config import Config
 from zoo.cli.folds import describe_folds, fold_runs
-from zoo.cli.tasks import TASKS, targets_of
+from zoo.cli.tasks import TASKS, data_keys, targets_of
 from zoo.cli.trained import load_trained
 from zoo.data.images.options import ImageOptions
 from zoo.errors import UserError
@@ -110,7 +110,7 @@ def predict_pictures(
     assert weights.preprocessing
     weights.check_preprocessing()
     paths = find_inputs(config["input"])
-    options = ImageOptions(**{k: v for k, v in config["data"].items() if v is not None})
+    options = ImageOptions(**data_keys(weights.task, config["data"]))
     view = weights.preprocessing.with_keys({key: getattr(options, key) for key in _PIXEL_KEYS})
     loader = file_loader(paths, view, options, device, dtype)
     flip, embeddings = config["tta"] == "flip", config["embeddings"]

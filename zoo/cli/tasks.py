@@ -1,11 +1,12 @@
 """The table of tasks. It imports no torch, so each row names its code by import path."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pkgutil import resolve_name
 from typing import Any
 
 from zoo.data.images.options import ImageOptions
 from zoo.data.text.options import LabelledTextOptions, TextOptions
+from zoo.errors import UserError
 from zoo.schema import any_of
 
 
@@ -95,6 +96,14 @@ Data = any_of(*(row.options for row in TASKS.values()))
 def row_of(task: object) -> Row:
     """For a `task=` that may not have been checked yet. The check is what refuses a wrong one."""
     return TASKS.get(str(task), TASKS["classification"])
+
+
+def data_keys(task: str, keys: dict[str, Any]) -> dict[str, Any]:
+    """Those that are set, of a `data` section that has the keys of every task."""
+    given = {key: value for key, value in keys.items() if value is not None}
+    for key in sorted(given.keys() - {field.name for field in fields(TASKS[task].options)}):
+        raise UserError(f"data.{key} is not for task={task}. Leave it out.")
+    return given
 
 
 def targets_of(weights: Any) -> Any:

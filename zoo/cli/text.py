@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 
 from zoo.cli.config import Config
 from zoo.cli.eval import Source
-from zoo.cli.tasks import targets_of
+from zoo.cli.tasks import data_keys, targets_of
 from zoo.cli.train_plan import Plan
 from zoo.cli.train_task import objective_and_criterion
 from zoo.data import format_1
@@ -141,7 +141,7 @@ def score_classifier(
 ) -> Evaluation:
     split = config["split"]
     data = LabelledTextData(
-        **_classifier_keys(source.keys),
+        **data_keys(weights.task, source.keys),
         max_tokens=model.max_tokens,
         vocabulary=model.vocabulary,
         classes=weights.classes,
@@ -166,7 +166,7 @@ def predict_texts(
 ) -> Iterator[Predicted]:
     if config["tta"] != "none":
         raise UserError("tta= is for pictures. Leave it out.")
-    options = LabelledTextOptions(**_classifier_keys(config["data"]))
+    options = LabelledTextOptions(**data_keys(weights.task, config["data"]))
     texts, names = read_inputs(config["input"], options, weights.config.get("data", {}))
     tokens, cut = model.transform.encode(texts)
     log.info("Labelling %d texts.", len(texts))
@@ -183,13 +183,6 @@ def _in_shape(options: Config, shape: Config) -> Config:
     if changed := [k for k, v in shape.items() if options.get(k) not in (None, v or False)]:
         log.warning("The weights fix %s.", ", ".join(f"model.{k}={shape[k]}" for k in changed))
     return {**options, **shape}
-
-
-def _classifier_keys(keys: Config) -> Config:
-    given = {key: value for key, value in keys.items() if value is not None}
-    for key in sorted(given.keys() - {field.name for field in fields(LabelledTextOptions)}):
-        raise UserError(f"data.{key} is not for a classifier of texts. Leave it out.")
-    return given
 
 
 def _start_from(weights: Weights, model: nn.Module, classes: list[str]) -> None:
