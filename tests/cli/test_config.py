@@ -226,13 +226,6 @@ def test_help_mistakes_and_configs_answer_without_torch():
     assert "torch" not in output.splitlines()[-1].split()
 
 
-def test_predict_and_export_do_not_import_lightning():
-    code = "import sys, zoo.cli.predict, zoo.cli.export, zoo.cli.generate; print(*sys.modules)"
-    assert (
-        "lightning" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    )
-
-
 def test_a_closed_pipe_is_no_error_to_report():
     command = [sys.executable, "-m", "zoo", "train", "--help"]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)

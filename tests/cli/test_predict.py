@@ -56,7 +56,8 @@ def test_embeddings_are_the_heads_input_in_the_tables_order(run):
 def test_lightning_is_not_imported(run):
     paint(Path("a.png"), 0)
     args = ["predict", f"ckpt={run.folder}", "input=a.png"]
-    script = f"import sys, zoo.cli; print(zoo.cli.main({args}), 'lightning' in sys.modules)"
+    script = "import sys, zoo.cli.export, zoo.cli.generate\n"
+    script += f"print(zoo.cli.main({args}), 'lightning' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.endswith("0 False\n"), done.stderr
 
