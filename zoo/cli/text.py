@@ -11,6 +11,7 @@ from torch import nn
 
 from zoo.cli.config import Config
 from zoo.cli.eval import Source
+from zoo.cli.folds import fold_of
 from zoo.cli.tasks import data_keys, targets_of
 from zoo.cli.train_plan import Plan
 from zoo.cli.train_task import objective_and_criterion
@@ -126,7 +127,7 @@ def classifier_task(
     objective, criterion = objective_and_criterion(config, data, targets, labels)
     task = TextClassificationTask(model, recipe, targets, objective, criterion)
     task.foreign = criterion is not None
-    if data.options.folds:
+    if fold_of(config):
         task.fold_sample = data.split("val").names.__getitem__
     return task, data, options
 
