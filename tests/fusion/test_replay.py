@@ -1,6 +1,7 @@
 """A replay never changes a result."""
 
 import copy
+import gc
 import weakref
 
 import lightning
@@ -422,3 +423,15 @@ def test_under_a_stock_trainer(device):
     counts = []
     assert_replay_changes_nothing(loop, small(device, dropout=0.2), device, 0)
     assert counts[0] >= 50 and counts[1] == 0
+
+
+def test_a_parameter_that_goes_after_the_last_release_calls_nothing(device, monkeypatch):
+    calls = []
+    monkeypatch.setattr(replay, "release_moved", lambda *dead: calls.extend(dead))
+    model = small(device)
+    train(model, lambda: images(device), steps=4)
+    shapes = list(replay._captured)
+    replay._release_all()
+    del model
+    gc.collect()
+    assert shapes and not calls

@@ -5,6 +5,7 @@ them they tune cuDNN, and show which regions get a gradient. The third is captur
 can't be replayed launches the kernels only where that pays. No clock has a say, so runs repeat.
 """
 
+import atexit
 import gc
 import threading
 import weakref
@@ -118,7 +119,7 @@ class _Shape:
 
     def release(self) -> None:
         self.due = self.calls + 1 if self.replays >= _WORTHWHILE else 2 * self.calls
-        self.recordings, self.replays = [], 0
+        self.recordings, self.replays, self.first = [], 0, None
         _captured.discard(self)
 
     def lacks_backward(self, region: Region) -> None:
@@ -140,6 +141,8 @@ def _budget(device: torch.device) -> float:
     return min(MEMORY_SHARE * total, (1 - _SPARE_SHARE) * total - _needed.get(device, 0))
 
 
+# At exit too: a parameter that outlives this module's names must not call `release_moved`.
+@atexit.register
 def _release_all() -> None:
     for shape in list(_captured):
         shape.release()
