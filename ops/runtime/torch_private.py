@@ -9,8 +9,9 @@ import logging
 import os
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import Enum
+from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from unittest.mock import patch
@@ -258,6 +259,7 @@ def tracing_whole(
             torch._dynamo.config.patch(_DYNAMO),
             patch.object(torch._dynamo.utils, "warn_once", refuse),
             _guarding_class_constants(),
+            _autocasting_upsampling(),
             # SymPy takes minutes over sizes that are rounded up in layer after layer.
             patch.object(
                 torch.SymFloat, "__ceil__", lambda _: refuse("A changing size is rounded up")
@@ -336,6 +338,33 @@ def _guarding_class_constants() -> AbstractContextManager[Any]:
         return found
 
     return patch.object(kind, "var_getattr", guarded)
+
+
+@contextmanager
+def _autocasting_upsampling() -> Iterator[None]:
+    """Dynamo's examples come from Python's versions of these ops, which pass autocast by."""
+
+    def widened(
+        name: str, kernel: Callable[..., Tensor], x: Tensor, *args: Any, **more: Any
+    ) -> Any:
+        kind = x.device.type
+        casts = x.itemsize == 2 and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+        if casts and torch._C._dispatch_has_kernel_for_dispatch_key(
+            name, f"Autocast{kind.upper()}"
+        ):
+            x = x.float()
+        return kernel(x, *args, **more)
+
+    with ExitStack() as stack:
+        for name in [name for name in torch.ops.aten if "upsample" in name]:
+            if (op := getattr(getattr(torch.ops.aten, name), "vec", None)) is not None:
+                kernels = {
+                    k: partial(widened, f"aten::{name}", f) for k, f in op.py_kernels.items()
+                }
+                stack.enter_context(patch.dict(op.py_kernels, kernels))
+                stack.callback(op._dispatch_cache.clear)
+                op._dispatch_cache.clear()
+        yield
 
 
 def forget_traces(code: CodeType) -> None:

@@ -45,5 +45,5 @@ def norms_in_float32():
 @pytest.fixture
 def upsampling_in_float32():
     ops = (aten.upsample_nearest2d, aten._upsample_nearest_exact2d, aten.upsample_bilinear2d)
-    with _in_float32([op.vec for op in ops]):
+    with _in_float32([op.default for op in (*ops, aten.upsample_bicubic2d)]):
         yield

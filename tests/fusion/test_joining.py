@@ -129,6 +129,25 @@ def test_16_bits_are_stored_for_convolutions_alone(name, dtypes, device, launche
     assert actual.dtype == expected.dtype and relative_error(actual, expected) < 0.02
 
 
+class Resized(nn.Module):
+    def __init__(self, mode):
+        super().__init__()
+        self.conv, self.norm, self.mode = nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), mode
+
+    def forward(self, x):
+        y = F.interpolate(self.conv(x), scale_factor=2, mode=self.mode)
+        return y, self.norm(y).relu(), torch.ones(1, dtype=y.dtype)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+@pytest.mark.usefixtures("upsampling_in_float32")
+def test_the_users_code_sees_autocasts_float32(mode, device):
+    model = accelerate(Resized(mode).to(device, memory_format=torch.channels_last))
+    with torch.autocast(device.type, torch.bfloat16):
+        outputs = model(torch.randn(2, 3, 4, 4, device=device))
+    assert program(model).regions and [y.dtype for y in outputs] == [torch.float32] * 3
+
+
 def test_a_replay_writes_the_terms_anew(device):
     model = accelerate(Csp(1)).to(device)
     for _ in range(4):

@@ -18,7 +18,7 @@ from tests.models.parity import assert_as_accurate, observe, on_the_gpu
 from zoo import accelerate
 from zoo.ops.conv import spatial, tiles
 
-pytestmark = pytest.mark.usefixtures("norms_in_float32")
+pytestmark = pytest.mark.usefixtures("norms_in_float32", "upsampling_in_float32")
 
 WIDTHS = (4, 6, 8, 12, 16, 18)
 # Sizes and dilations.
