@@ -12,6 +12,8 @@ from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d
 from tests.fusion.plain import assert_as_plain, block, program, replays, steps_of, traces
 from tests.fusion.test_plans import left_to_torch, traced
 from zoo import accelerate
+from zoo.fusion.graph import name_of
+from zoo.fusion.planner import Expose
 from zoo.ops.checks.harness import relative_error
 from zoo.ops.runtime.binding import Kernel
 
@@ -146,6 +148,32 @@ def test_the_users_code_sees_autocasts_float32(mode, device):
     with torch.autocast(device.type, torch.bfloat16):
         outputs = model(torch.randn(2, 3, 4, 4, device=device))
     assert program(model).regions and [y.dtype for y in outputs] == [torch.float32] * 3
+
+
+class Relaid(nn.Module):
+    def __init__(self, last):
+        super().__init__()
+        self.first, self.last = block(3, 16), last
+
+    def forward(self, x):
+        return self.last(self.first(x).contiguous()).tanh()
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    "last",
+    [nn.Conv2d(16, 8, 1), nn.Conv2d(16, 8, 3, dilation=2), nn.ConvTranspose2d(16, 3, 4, 2, 1)],
+    ids=["fused", "dilated", "transposed"],
+)
+def test_a_convolutions_input_is_not_turned_to_nchw(last, layout, device):
+    plain = Relaid(copy.deepcopy(last)).to(device, memory_format=layout)
+    model = accelerate(copy.deepcopy(plain), replay=False)
+    x = torch.randn(2, 3, 6, 7, device=device).contiguous(memory_format=layout)
+    assert_as_plain(model, x)
+    assert model(x).stride() == plain(x).stride()
+    steps = steps_of(program(model))
+    assert "contiguous" not in [name_of(op.node) for step in steps for op in step.own]
+    assert not [s for s in steps if isinstance(s, Expose) and s.op.width == 16 and s.layout]
 
 
 def test_a_replay_writes_the_terms_anew(device):

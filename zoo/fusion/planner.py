@@ -126,7 +126,8 @@ def _in_order(ops: list[Op], matching: Matching) -> list[Step]:
     strict: set[Op] = set()  # Those whose strides a reader depends on.
     for op in reversed(ops):
         for reader in set(op.readers) - fused:
-            if not reader.any_layout or (reader in strict and not reader.ends_layout):
+            hands_on = not (reader.ends_layout or _is_laid_out_after(reader))
+            if not reader.any_layout or (reader in strict and hands_on):
                 strict.add(op)
     by_node: dict[Hashable, Op] = {op.node: op for op in ops}
     for op in ops:
@@ -138,6 +139,8 @@ def _in_order(ops: list[Op], matching: Matching) -> list[Step]:
                     steps.append(Expose(op=made, dtype=made.dtype, layout=layout))
         elif op not in fused and op.node.op != "placeholder":
             steps.append(AsWritten(own=(op,), forgets_input=_shrinks_a_fused_value(op, fused)))
+            if op in strict and _is_laid_out_after(op):
+                steps.append(Expose(op=op, dtype=op.dtype, layout=layout_of(op.node)))
         elif op not in fused and op.width and is_differentiable(op.node):
             # A weight that only the kernels read gets its gradient in its own layout.
             for reader in [each for each in op.readers if op in each.inputs][:1]:
@@ -147,6 +150,11 @@ def _in_order(ops: list[Op], matching: Matching) -> list[Step]:
         if inside and op.width and op.width % CHANNEL_MULTIPLE == 0:
             steps.append(Enter(op=op))
     return steps
+
+
+def _is_laid_out_after(op: Op) -> bool:
+    """cuDNN would turn an input in NCHW back to channels_last, so its result is turned instead."""
+    return op.convolves and op.width is not None and layout_of(op.node) is not None
 
 
 def _shrinks_a_fused_value(op: Op, fused: set[Op]) -> bool:

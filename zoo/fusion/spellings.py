@@ -162,8 +162,14 @@ def _order_of(node: Any) -> list[int] | None:
     return [dim % 4 for dim in dims] if [*map(type, dims)] == [int] * 4 else None
 
 
+def _convolves(reader: fx.Node, images: fx.Node) -> bool:
+    return name_of(reader) in _CONVOLUTIONS and reader.args[:1] == (images,)
+
+
 def _changes_nothing(node: fx.Node, name: str) -> bool:
-    """Dropout that is off, and the division of a sum by 1 that ends diffusers' blocks."""
+    """Dropout that is off, a layout that only convolutions see, and a sum's division by 1."""
+    if name == "contiguous" and width_of(node) and layout_of(node.args[0]):  # type: ignore[arg-type]
+        return all(_convolves(reader, node) and layout_of(reader) for reader in node.users)
     if name in ("dropout", "dropout2d") and node.args:
         given = dict(zip(("p", "training"), node.args[1:], strict=False), **node.kwargs)
         return bool(given.get("p") == 0) or given.get("training") is False
@@ -186,7 +192,7 @@ def _narrow_for_convolutions(graph: fx.Graph) -> None:
         follows = sources & (scaled | wide) if adds else name in ACTIVATIONS and sources & wide
         if name in _IN_FLOAT32 or follows:
             wide.add(node)
-        readers = [x for x in node.users if name_of(x) in _CONVOLUTIONS and x.args[:1] == (node,)]
+        readers = [x for x in node.users if _convolves(x, node)]
         readers = [x for x in readers if node in wide and example(x).itemsize == 2]
         if 0 < len(readers) < len(node.users):
             dtype = example(readers[0]).dtype
