@@ -8,6 +8,7 @@ def all_cases(large: bool = False) -> list[Case]:
     from zoo.ops.checks import (
         convolutions,
         images,
+        inference,
         joining,
         mobile,
         norms,
@@ -17,5 +18,5 @@ def all_cases(large: bool = False) -> list[Case]:
     )
 
     modules = (images, convolutions, mobile, norms, wide_filters, joining, pictures, sequences)
-    small = [case for module in modules for case in module.CASES]
+    small = [case for module in (*modules, inference) for case in module.CASES]
     return [*small, *convolutions.LARGE_CASES] if large else small

@@ -22,7 +22,7 @@ from zoo.ops.image.layout import (
     trim_channels,
     wants_gradient,
 )
-from zoo.ops.image.norm import add_partials, coefficients
+from zoo.ops.image.norm import add_partials, fixed_coefficients
 from zoo.ops.image.norm_act import backward_kernel, settle
 from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.image.window import Window
@@ -105,11 +105,11 @@ def convolve_relu(
     route = choose(source, filters, Epilogue.ADD_RELU if adds else Epilogue.RELU)
     if route.result is Engine.STEM:
         return Pending(stem.applied(like, filters, (norm,), Activation.RELU), norm.width)
-    affines = [_folding(like, norm)]
+    affines = [fixed_coefficients(like, norm)]
     if shortcut is not None:
         shortcut = pad_channels(shortcut.to(compute_dtype(like)))
     if projection is not None:
-        affines.append(_folding(like, projection.norm))
+        affines.append(fixed_coefficients(like, projection.norm))
         other_route = choose(*projection[:2], Epilogue.SCALED)
         shortcut = _run(other_route, *projection[:2], affines[1:]).x
     masks = not (leaves_mask and tiles.available(like)) or wants_gradient(norm.bias)
@@ -122,16 +122,10 @@ def convolve_relu_pool(main: Folded, window: Window) -> Tensor:
     source, filters, norm = main
     fits = window == spatial.POOL and _takes_kernels(source.x) and min(source.x.shape[2:]) > 1
     if fits and (route := choose(source, filters, Epilogue.RELU)).result is Engine.SPATIAL:
-        affines = [_folding(source.x, norm)]
+        affines = [fixed_coefficients(source.x, norm)]
         return _run(route, source, filters, affines, norm.bias, relu=True, pools=True).x
     y = convolve(source, filters, (norm,))._replace(activation=Activation.RELU)
     return max_pool.pool([y], window)
-
-
-def _folding(like: Tensor, norm: Norm) -> Tensor:
-    return coefficients(
-        [Pending(like.new_empty((0, padded(norm.width), 1, 1)), norm.width, (norm,))]
-    )
 
 
 class _Call(NamedTuple):

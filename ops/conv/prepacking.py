@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zoo.ops.image.fixed_norms import Table, prepared
 from zoo.ops.image.layout import new_channels_last, padded
@@ -50,18 +50,35 @@ def prepacked(stack: Stack, dtype: torch.dtype, affines: Sequence[Tensor] = ()) 
     return ready.get(_key(stack, affines, dtype)) if ready and not is_dispatched() else None
 
 
+def may_read_early(weights: Sequence[Tensor]) -> bool:
+    """Whether the next launch may read these before it waits for the kernel ahead of it.
+
+    That launch must follow, and wait. A kernel lets the next one start only when its own wait is
+    over, so from the second such launch in a block, all that came before the block has finished.
+    """
+    ready = getattr(_thread, "ready", None)
+    if ready is None or is_dispatched():
+        return False
+    waited, _thread.waited = _thread.waited, True
+    own = _thread.own
+    return waited and all([type(w) is nn.Parameter or id(w) in own for w in weights])
+
+
 @contextmanager
 def packed_at_once(stacks: Sequence[Stack]) -> Iterator[None]:
     """Inside the block, in which no weight may change, `prepacked` has these.
 
     It leaves out those whose norms `coefficients_at_once` does not have.
     """
-    before = getattr(_thread, "ready", None)
-    _thread.ready = None if is_dispatched() or not stacks else _pack(stacks)
+    before = dict(vars(_thread))
+    ready = {} if is_dispatched() or not stacks else _pack(stacks)
+    own = {id(packed.weight) for packed in ready.values()}
+    vars(_thread).update(ready=ready, own=own, waited=False)
     try:
         yield
     finally:
-        _thread.ready = before
+        vars(_thread).clear()
+        vars(_thread).update(before)
 
 
 def _pack(stacks: Sequence[Stack]) -> dict[Hashable, Packed]:

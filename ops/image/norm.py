@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from zoo.ops.image.fixed_norms import Table, prepared
-from zoo.ops.image.layout import new_sums, pixels, require_like
-from zoo.ops.image.pending import Pending
+from zoo.ops.image.layout import new_sums, padded, pixels, require_like
+from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.runtime.binding import Kernel
 
 moments_kernel = Kernel("norm_statistics", "norm_moments")
@@ -140,6 +140,12 @@ def coefficients(inputs: Sequence[Pending]) -> Tensor:
         training=spans.training,
     )
     return affine
+
+
+def fixed_coefficients(like: Tensor, norm: Norm) -> Tensor:
+    """Those of a norm that does not train, which need no input."""
+    empty = like.new_empty((0, padded(norm.width), 1, 1))
+    return coefficients([Pending(empty, norm.width, (norm,))])
 
 
 def new_dx_terms(x: Tensor) -> Tensor:

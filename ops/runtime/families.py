@@ -105,6 +105,20 @@ FAMILIES = {
         cards=(90,),
         dtypes=DTYPES[1:],
     ),
+    "low latency": Family(
+        (
+            "low_latency 3x3 from 40 to 20 stride 2 SILU frozen",
+            "low_latency 1x1 from 20 to 72 stride 1 RELU frozen",
+            "low_latency depthwise from 44 to 24 stride 2 frozen",
+        ),
+        cards=(90,),
+        dtypes=DTYPES[1:],
+    ),
+    "back to back": Family(
+        tuple([f"back_to_back from {n} to {m} frozen" for n in (64, 128) for m in (64, 128)]),
+        cards=range(80, 1000),
+        dtypes=DTYPES[1:],
+    ),
     "depthwise 7x7": Family(
         (
             "depthwise_7x7 (3, 20, 9, 16) shared=True bias",

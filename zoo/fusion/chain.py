@@ -6,17 +6,21 @@ Results are in channels_last, with the channels padded by zeros to a multiple of
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from zoo.fusion.graph import example, statistics_updated_by
+from zoo.fusion.graph import example, is_differentiable, shape_of, statistics_updated_by
 from zoo.fusion.operations import Kind, Op, learns
+from zoo.ops.conv import low_latency
 from zoo.ops.conv.choose import IMAGE_CHANNELS
 from zoo.ops.conv.convolution import Folded, convolve, convolve_relu
 from zoo.ops.conv.depthwise import depthwise, depthwise_pending
 from zoo.ops.conv.depthwise_7x7 import SIZE, depthwise_7x7
+from zoo.ops.conv.low_latency import Depthwise
+from zoo.ops.conv.low_latency_tiles import Tile
 from zoo.ops.conv.packing import Filters
 from zoo.ops.conv.prepacking import Stack
 from zoo.ops.image.activation import Activation
@@ -25,6 +29,7 @@ from zoo.ops.image.norm_act import settle
 from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.runtime.backend import compute_dtype
 
+DEFERS = True
 #: A running plan's values by node. Each is a tensor, unless its one reader takes a `Pending`.
 Values = dict[Hashable, Any]
 
@@ -36,9 +41,16 @@ class Stacked(NamedTuple):
     groups: int = 1
     shuffle: int = 1
     folds: tuple["Chain", ...] = ()
+    #: The chain of a lone weight.
+    reader: "Chain | None" = None
 
-    def given(self, values: Values) -> Stack:
+    def given(self, values: Values) -> Stack | None:
+        """None if its kernel reads the weight as it is."""
         norms = [chain.lone_norm(values) for chain in self.folds]
+        if self.reader and self.reader.expects_few_pixels(values):
+            filters, norms = self.reader.filters(values), []
+            if low_latency.reads_in_place(filters, compute_dtype(filters.weights[0])):
+                return None
         return Stack([values[node] for node in self.weights], self.groups, self.shuffle, norms)
 
 
@@ -126,19 +138,77 @@ class Chain:
         if self.conv is None or self.depthwise or self.source.width <= IMAGE_CHANNELS:
             return None
         conv = self.conv.detail
-        return Stacked([conv.weight], conv.groups, self._shuffle_groups, folds)
+        return Stacked([conv.weight], conv.groups, self._shuffle_groups, folds, self)
 
     @property
     def _shuffle_groups(self) -> int:
         return self.shuffle.detail if self.shuffle else 1
 
+    @cached_property
+    def infers(self) -> bool:
+        """Whether it has a convolution, no gradient, and no statistics to take."""
+        learning = self.trains or self.shares or is_differentiable(self.end.node)
+        return self.conv is not None and not learning
+
+    @cached_property
+    def _input_shape(self) -> tuple[int, ...] | None:
+        shape = shape_of(self.source.node)
+        return shape if all(type(side) is int for side in shape) else None
+
+    def expects_few_pixels(self, values: Values) -> bool:
+        """Whether the low-latency kernel will take it, if that is known before its input is."""
+        if not (self.infers and self._input_shape):
+            return False
+        filters = self.filters(values)
+        like = filters.weights[0].detach()
+        return low_latency.tile_for(like, self._input_shape, filters) is not None
+
+    def tile(self, values: Values) -> Tile | None:
+        """Of the low-latency kernel, if that takes it."""
+        if self.depthwise or not self.infers:
+            return None
+        source = values[self.source.node]
+        x, before = self.given(values), source if isinstance(source, Depthwise) else None
+        return low_latency.tile_for(x, x.shape, self.filters(values), before)
+
+    def inferred(
+        self,
+        values: Values,
+        tile: Tile,
+        norms: tuple[Norm, ...],
+        activation: Activation = Activation.NONE,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        """`activation(norm(conv(source)) + addend)` in the low-latency kernel."""
+        source = values[self.source.node]
+        source = source if isinstance(source, Depthwise) else self.read(values)
+        return low_latency.convolve(source, self.filters(values), tile, norms, activation, addend)
+
+    def deferred(self, values: Values, reader: "Chain") -> Depthwise | None:
+        """This depthwise layer, if the 1×1 that alone reads it can compute it while loading."""
+        assert self.conv is not None
+        source, conv = self.read(values), self.conv.detail
+        if not (DEFERS and source.settled and conv.shape[-1] == 3 and conv.dilation[0] == 1):
+            return None
+        after = next(iter(self.norms(values)), None), self.activated_by
+        layer = Depthwise(source.x, values[conv.weight], conv.stride[0], *after)
+        tile = low_latency.tile_for(source.x, source.x.shape, reader.filters(values), layer)
+        return layer if tile else None
+
+    def given(self, values: Values) -> Tensor:
+        """The tensor behind its source."""
+        x = values[self.source.node]
+        return x if isinstance(x, Tensor) else x.x
+
     def read(self, values: Values) -> Pending:
         x = values[self.source.node]
+        if isinstance(x, Depthwise):
+            x = values[self.source.node] = depthwise(Pending(x.x, self.source.width), *x[1:])
         value = x if isinstance(x, Pending) else Pending(x, self.source.width)
         return value._replace(shared=True) if self.shares else value
 
     def dtype(self, values: Values) -> torch.dtype:
-        x = self.read(values).x
+        x = self.given(values)
         return compute_dtype(x) if self.conv else x.dtype
 
     def filters(self, values: Values) -> Filters:
@@ -166,7 +236,11 @@ class Chain:
 
     def start(self, values: Values) -> Pending:
         """Run the convolution. The norm and activation wait for the reader."""
-        source, norms = self.read(values), self.norms(values)
+        norms = self.norms(values)
+        if tile := self.tile(values):
+            raw = self.inferred(values, tile, ())
+            return Pending(raw, self.end.width, norms, self.activated_by)
+        source = self.read(values)
         if self.conv is None:
             return source._replace(norms=norms, activation=self.activated_by)
         if self.depthwise_7x7:
@@ -180,6 +254,8 @@ class Chain:
         return y._replace(activation=self.activated_by)
 
     def finish(self, values: Values) -> Tensor:
+        if tile := self.tile(values):
+            return self.inferred(values, tile, self.norms(values), self.activated_by)
         if self.rectifies:
             return self.rectified(values).x
         if self.depthwise and not self.depthwise_7x7:

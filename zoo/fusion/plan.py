@@ -143,7 +143,8 @@ class Plan:
             for place, (step, frees) in enumerate(zip(self.steps, self.frees, strict=True)):
                 if stacks := self.stacks.get(place):
                     packed.close()
-                    packed.enter_context(packed_at_once([each.given(values) for each in stacks]))
+                    wanted = [stack for each in stacks if (stack := each.given(values))]
+                    packed.enter_context(packed_at_once(wanted))
                 step.run(values)
                 for key in frees:
                     del values[key]

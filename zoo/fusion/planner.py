@@ -167,6 +167,7 @@ def _share_gradient(op: Op, steps: list[Step], fused: set[Op]) -> None:
     if len(op.readers) < 2 or not op.width or not fused.issuperset(op.readers):
         return
     readers = [step for step in steps if step.name and not set(op.readers).isdisjoint(step.covers)]
+    readers = [step for step in readers if op.node not in step.writes]
     first = next((step for step in readers if _only_multiplies(step, op)), None)
     if first is None or len(readers) < 2:
         return

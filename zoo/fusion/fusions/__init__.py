@@ -7,6 +7,7 @@ chains runs alone.
 from collections.abc import Callable
 
 from zoo.fusion.fusions import (
+    back_to_back,
     concat,
     dense_block,
     excite,
@@ -27,6 +28,7 @@ FUSIONS: list[Callable[[Op, Matching], None]] = [
     merged.match,
     image_norm.match,
     layer_norm.match,
+    back_to_back.match,
     residual.match,
     pool.match,
     concat.match,

@@ -17,10 +17,16 @@ class Alone(Step):
     pending: bool = False
     #: Whether its one reader is a 1×1 convolution, which can mask the gradient of a ReLU.
     leaves_mask: bool = False
+    #: For a depthwise layer, the 1×1 that alone reads it in inference, and may compute it.
+    reader: Chain | None = None
 
     def run(self, values: Values) -> None:
         (chain,) = self.chains
-        if self.leaves_mask:
+        if self.reader and (deferred := chain.deferred(values, self.reader)):
+            values[chain.end.node] = deferred
+        elif not self.places and chain.tile(values):
+            values[chain.end.node] = chain.finish(values)
+        elif self.leaves_mask:
             values[chain.end.node] = chain.rectified(values, leaves_mask=True)
         elif self.places:
             y = chain.start(values)
@@ -52,8 +58,14 @@ def match(op: Op, matching: Matching) -> None:
     reader = reader if reader and reader.ops[0] in matching.claimed else None
     pending = reader is not None and _hands_over(chain, reader)
     leaves_mask = reader is not None and reader.pointwise and chain.rectifies and not pending
-    step = Alone((chain,), pending=pending, leaves_mask=leaves_mask)
+    reader = reader if reader and _defers(chain, reader) else None
+    step = Alone((chain,), pending=pending, leaves_mask=leaves_mask, reader=reader)
     matching.leave(chain.norm or chain.ops[0], step)
+
+
+def _defers(chain: Chain, reader: Chain) -> bool:
+    separable = chain.depthwise and chain.activated_by.masked and reader.pointwise
+    return separable and reader.infers and chain.infers and not chain.pinned
 
 
 def _hands_over(chain: Chain, reader: Chain) -> bool:

@@ -9,9 +9,11 @@ from zoo.fusion.idioms import WIDEST_SHUFFLE
 from zoo.fusion.matching import Matching
 from zoo.fusion.operations import Kind, Op
 from zoo.fusion.plan import Step
+from zoo.ops.conv import low_latency
 from zoo.ops.conv.convolution import convolve
 from zoo.ops.conv.packing import Filters
 from zoo.ops.image.norm_act import norm_act
+from zoo.ops.image.pending import Pending
 from zoo.ops.runtime.binding import CHANNEL_MULTIPLE, PARTS
 
 
@@ -24,7 +26,11 @@ class Merged(Step):
         first, widths = self.chains[0], [chain.end.width for chain in self.chains]
         filters = Filters(tuple([chain.filters(values).weights[0] for chain in self.chains]))
         norms = [chain.lone_norm(values) for chain in self.chains]
-        y = first.handed_on(values, convolve(first.read(values), filters, tuple(norms)))
+        source, infers = first.read(values), all(chain.infers for chain in self.chains)
+        if infers and (tile := low_latency.tile_for(source.x, source.x.shape, filters)):
+            y = Pending(low_latency.convolve(source, filters, tile), filters.outputs, tuple(norms))
+        else:
+            y = first.handed_on(values, convolve(source, filters, tuple(norms)))
         y = y._replace(activation=first.activated_by)
         results = norm_act([y], split=widths, into=self.offers(values, y.x))
         values.update(zip(self.writes, results, strict=True))

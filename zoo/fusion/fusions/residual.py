@@ -38,6 +38,10 @@ class Residual(Step):
         main, shortcut = self.chains
         dtypes = [chain.dtype(values) for chain in self.chains]
         alike = dtypes[0] == dtypes[1]
+        plain = alike and not (self.keep or self.places or main.activation)
+        if plain and not is_differentiable(self.own[-1].node) and (tile := main.tile(values)):
+            added = shortcut.finish(values)
+            return main.inferred(values, tile, main.norms(values), self.activation, added)
         if alike and self.folds:
             if shortcut.ops:
                 other: dict[str, Any] = {"projection": shortcut.folded(values)}
