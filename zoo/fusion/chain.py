@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from zoo.fusion.graph import example, is_differentiable, shape_of, statistics_updated_by
 from zoo.fusion.operations import Kind, Op, learns
+from zoo.fusion.sizes import Sizes, evaluated
 from zoo.ops.conv import low_latency
 from zoo.ops.conv.choose import IMAGE_CHANNELS
 from zoo.ops.conv.convolution import Folded, convolve, convolve_relu
@@ -44,10 +45,10 @@ class Stacked(NamedTuple):
     #: The chain of a lone weight.
     reader: "Chain | None" = None
 
-    def given(self, values: Values) -> Stack | None:
+    def given(self, values: Values, sizes: Sizes) -> Stack | None:
         """None if its kernel reads the weight as it is."""
         norms = [chain.lone_norm(values) for chain in self.folds]
-        if self.reader and self.reader.expects_few_pixels(values):
+        if self.reader and self.reader.expects_few_pixels(values, sizes):
             filters, norms = self.reader.filters(values), []
             if low_latency.reads_in_place(filters, compute_dtype(filters.weights[0])):
                 return None
@@ -151,17 +152,15 @@ class Chain:
         return self.conv is not None and not learning
 
     @cached_property
-    def _input_shape(self) -> tuple[int, ...] | None:
-        shape = shape_of(self.source.node)
-        return shape if all(type(side) is int for side in shape) else None
+    def _input_shape(self) -> tuple[Any, ...]:
+        return shape_of(self.source.node)
 
-    def expects_few_pixels(self, values: Values) -> bool:
+    def expects_few_pixels(self, values: Values, sizes: Sizes) -> bool:
         """Whether the low-latency kernel will take it, if that is known before its input is."""
-        if not (self.infers and self._input_shape):
+        if not (self.infers and (shape := evaluated(self._input_shape, sizes))):
             return False
         filters = self.filters(values)
-        like = filters.weights[0].detach()
-        return low_latency.tile_for(like, self._input_shape, filters) is not None
+        return low_latency.tile_for(filters.weights[0], shape, filters) is not None
 
     def tile(self, values: Values) -> Tile | None:
         """Of the low-latency kernel, if that takes it."""

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from zoo.fusion.chain import Chain, Stacked, Values
 from zoo.fusion.graph import example
 from zoo.fusion.operations import Kind, Op
+from zoo.fusion.sizes import open_axes, sizes_in
 from zoo.ops.conv.prepacking import packed_at_once
 from zoo.ops.image.fixed_norms import Table, coefficients_at_once
 from zoo.ops.image.layout import new_images
@@ -128,6 +129,7 @@ class Plan:
     stacks: Mapping[int, Sequence[Stacked]] = field(default_factory=dict)
     #: For each step, the values that nothing needs after it.
     frees: list[list[Hashable]] = field(init=False, repr=False)
+    open_axes: Mapping[Any, tuple[fx.Node, int]] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         last = {key: i for i, step in enumerate(self.steps) for key in (*step.writes, *step.reads)}
@@ -135,15 +137,17 @@ class Plan:
         for key in last.keys() - self.outputs:
             frees[last[key]].append(key)
         object.__setattr__(self, "frees", frees)
+        object.__setattr__(self, "open_axes", open_axes(self.inputs))
 
     def __call__(self, *inputs: Any) -> list[Tensor]:
         values: Values = dict(zip(self.inputs, inputs, strict=True))
+        sizes = sizes_in(self.open_axes, values)
         tables = [_table(chains, values) for chains in self.tables]
         with coefficients_at_once(tables), ExitStack() as packed:
             for place, (step, frees) in enumerate(zip(self.steps, self.frees, strict=True)):
                 if stacks := self.stacks.get(place):
                     packed.close()
-                    wanted = [stack for each in stacks if (stack := each.given(values))]
+                    wanted = [stack for each in stacks if (stack := each.given(values, sizes))]
                     packed.enter_context(packed_at_once(wanted))
                 step.run(values)
                 for key in frees:
