@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from zoo.ops.checks.harness import Case
-from zoo.ops.checks.images import NONE, RELU, maps, normed, pending
+from zoo.ops.checks.images import NONE, RELU, Shape, maps, normed, pending
 from zoo.ops.conv import back_to_back, low_latency
 from zoo.ops.conv.convolution import Folded, convolve, convolve_relu
 from zoo.ops.conv.depthwise import depthwise
@@ -45,7 +45,7 @@ def dense_case(size: int, inputs: int, outputs: int, stride: int, activation: Ac
             return _layer(x, filters, norm, activation, addend)
 
     name = f"low_latency {size}x{size} from {inputs} to {outputs} stride {stride} {activation.name}"
-    shapes = [(2, inputs, 5, 7), (2, outputs, 4 // stride + 1, 6 // stride + 1)]
+    shapes: list[Shape] = [(2, inputs, 5, 7), (2, outputs, 4 // stride + 1, 6 // stride + 1)]
     return normed(name, body, shapes, (outputs,), "frozen", [(outputs, inputs, size, size)])
 
 
