@@ -88,5 +88,4 @@ CASES = [
     back_to_back_case([96, 32], 64),
     back_to_back_case([64], 64),
     back_to_back_case([32, 32], 128, width=64),
-    back_to_back_case([128], 128, width=64),
 ]

@@ -23,16 +23,15 @@ _kernel = Kernel("back_to_back", "back_to_back")
 
 FAMILY = "back to back"
 #: For each multiprocessor, which first loads all the weights.
-FEWEST_PIXELS = 64
+FEWEST_PIXELS = 380
 # As in back_to_back.cu.
-_CHUNK, _NARROW = 32, (64, 128)
-OPTIONS = {"warps": 16, "prefetches": 1, "backwards": True}
+_CHUNK, _ENDS = 32, ((64, 64), (64, 128), (128, 64))
 
 
 def fits(inputs: list[int], width: int, outputs: int) -> bool:
     """Whether there is a kernel from these inputs, through `width` channels, to the outputs."""
     whole = not any([each % _CHUNK for each in inputs]) and width % (2 * _CHUNK) == 0
-    return whole and sum(inputs) in _NARROW and outputs in _NARROW
+    return whole and (sum(inputs), outputs) in _ENDS
 
 
 def takes(x: Tensor, inputs: list[int], width: int, outputs: int) -> bool:
@@ -89,6 +88,5 @@ def convolve(
         next_bias=second.bias,
         rows=pixels(x),
         **fields,
-        **OPTIONS,
     )
     return y, z

@@ -23,14 +23,13 @@ from zoo.ops.image.norm_act import settle
 from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.runtime import card
 from zoo.ops.runtime.backend import compute_dtype
-from zoo.ops.runtime.binding import Kernel
+from zoo.ops.runtime.binding import Kernel, is_dispatched
 
 _kernel = Kernel("low_latency", "low_latency")
 
 FAMILY = "low latency"
 # The kernel has a bit for each of a filter's rows and columns, and offsets of 32 bits.
 _WIDEST_FILTER, _MOST_ELEMENTS = 15, 1 << 28
-OPTIONS = {"prefetches": True, "carveout": 0}
 
 
 class Depthwise(NamedTuple):
@@ -73,6 +72,8 @@ def tile_for(
 
 def reads_in_place(filters: Filters, dtype: torch.dtype) -> bool:
     """Whether the kernel needs no packed weight."""
+    if is_dispatched():
+        return False
     weight, *others = filters.weights
     plain = not others and filters.groups * filters.shuffle == 1
     dense = weight.is_contiguous(memory_format=torch.channels_last) and weight.data_ptr() % 16 == 0
@@ -129,6 +130,5 @@ def convolve(
         tile=list(tile),
         early=prepacking.may_read_early(read),
         **fields,
-        **OPTIONS,
     )
     return y

@@ -2,16 +2,23 @@
 
 from functools import lru_cache
 from itertools import product
+from math import ceil
 from typing import NamedTuple
 
 from zoo.ops.runtime.card import Card
 
-#: Multiplications for each multiprocessor.
-MOST_WORK = 1 << 22
+#: In the median layer of a network. ResNet-50 gains at 196, and no longer at 784.
+MOST_PIXELS = 400
+# For each multiprocessor: multiplications, and the values that a fused depthwise layer computes.
+_MOST_WORK, _MOST_DEPTHWISE = 2_400_000, 3500
+# Storing a result takes as long as so many multiplications.
+_STORE = 128
+# Each block first loads all of a depthwise layer's filters.
+_WIDEST_DEPTHWISE = 512
 # As in low_latency.cu.
 _CHUNK, _TAPS = 32, 9
-_SHAPES = tuple(product((16, 32), (8, 16, 32, 64)))
-_DEPTHWISE_SHAPES = tuple(product((8, 16), (16, 32, 64)))
+_SHAPES = tuple(product((16, 32), (16, 32, 64)))
+_DEPTHWISE_SHAPES = tuple(product((8, 16), (32, 64)))
 
 
 class Product(NamedTuple):
@@ -22,6 +29,10 @@ class Product(NamedTuple):
     depth: int
     #: Whether a depthwise 3×3 makes its input.
     depthwise: bool = False
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.depth // _CHUNK)
 
 
 class Tile(NamedTuple):
@@ -42,31 +53,44 @@ class Tile(NamedTuple):
 
     def shared_bytes(self, work: Product) -> int:
         """`Layout` in low_latency.cu, with a shortcut."""
-        terms = -(-work.depth // _CHUNK) * _CHUNK
+        terms = work.chunks * _CHUNK
         table = (terms + _CHUNK) * (4 * _TAPS if work.depthwise else 1)
         sums = 4 * self.height * self.warps * (self.width + 4)
-        return max(2 * self.width * (terms + 4) + table, sums) + 2 * self.width * (6 + self.pixels)
+        return max(2 * self.width * (terms + 4) + table, sums) + 2 * self.width * (4 + self.pixels)
 
 
-def fitting(work: Product, gpu: Card, warps: tuple[int, ...] = (8,)) -> list[Tile]:
-    shapes = _DEPTHWISE_SHAPES if work.depthwise else _SHAPES
+def fitting(work: Product, gpu: Card) -> list[Tile]:
+    shapes = product(_DEPTHWISE_SHAPES if work.depthwise else _SHAPES, (4, 8), (1, 2, 4, 8))
     tiles = [
-        Tile(*shape, n, 1 << i) for shape in shapes for n in warps for i in range(n.bit_length())
+        Tile(*shape, n, splits) for shape, n, splits in shapes if splits <= min(n, work.chunks)
     ]
     return [tile for tile in tiles if tile.shared_bytes(work) <= gpu.shared_bytes]
 
 
-def cost(tile: Tile, work: Product, gpu: Card) -> float:
-    """The bytes that the busiest multiprocessor loads."""
-    reads = 3 * _TAPS if work.depthwise else 1
-    each = work.depth * (2 * reads * tile.pixels + 3 * tile.width) + 16_000
-    each += 2 * tile.warps * tile.height * tile.width
-    crowded = gpu.blocks(tile.shared_bytes(work)) < 2
-    return -(-tile.blocks(work) // gpu.multiprocessors) * each * (1.3 if crowded else 1)
+def _cost(tile: Tile, work: Product, gpu: Card) -> float:
+    """The counts are weighted to fit the times of ResNet-50's and MobileNetV2's layers."""
+    load = tile.blocks(work) / gpu.multiprocessors
+    blocks, steps = ceil(load), -(-work.chunks // tile.splits)
+    # Each count, and its weight without a depthwise layer and with one.
+    terms = (
+        (blocks * work.chunks * tile.pixels, 4, 4),  # The busiest multiprocessor loads x,
+        (blocks * tile.warps * steps * tile.width, 2, 1),  # reads filters from shared memory,
+        (blocks * tile.warps, 570, 80),  # and starts warps.
+        (load * work.chunks * tile.width, 37, 22),  # The whole card loads filters.
+        (work.chunks * tile.width / tile.warps, 0, 9),  # One warp loads filters,
+        (steps * tile.height, 100, 156),  # loads x,
+        (tile.pixels * tile.width / tile.warps, 10, 0),  # and stores results.
+    )
+    return sum([count * weights[work.depthwise] for count, *weights in terms])
 
 
 @lru_cache(4096)
 def choose(work: Product, gpu: Card) -> Tile | None:
-    if work.pixels * work.outputs * work.depth > MOST_WORK * gpu.multiprocessors:
+    if work.pixels * work.outputs * (work.depth + _STORE) > _MOST_WORK * gpu.multiprocessors:
         return None
-    return min(fitting(work, gpu), key=lambda tile: cost(tile, work, gpu), default=None)
+    if work.depthwise:
+        # Every 64 outputs compute the depthwise layer anew.
+        values = work.pixels * work.depth * -(-work.outputs // 64)
+        if work.depth > _WIDEST_DEPTHWISE or values > _MOST_DEPTHWISE * gpu.multiprocessors:
+            return None
+    return min(fitting(work, gpu), key=lambda tile: _cost(tile, work, gpu), default=None)

@@ -60,8 +60,9 @@ def may_read_early(weights: Sequence[Tensor]) -> bool:
     if ready is None or is_dispatched():
         return False
     waited, _thread.waited = _thread.waited, True
-    own = _thread.own
-    return waited and all([type(w) is nn.Parameter or id(w) in own for w in weights])
+    old = [type(w) is nn.Parameter or id(w) in _thread.own for w in weights]
+    # The binding copies a tensor that is not aligned, just ahead of the launch.
+    return waited and all(old) and not any([w.data_ptr() % 16 for w in weights])
 
 
 @contextmanager

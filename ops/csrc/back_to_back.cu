@@ -7,7 +7,6 @@
 // move between memory and the tensor cores' registers directly, and a chunk of y is one of the
 // second product's operand as it stands.
 #include "matrix.cuh"
-#include "prefetch.cuh"
 
 namespace zoo {
 
@@ -23,9 +22,6 @@ struct BackToBackParams {
   const void* bias;
   const void* next_bias;
   int64_t rows;
-  int warps;
-  int prefetches;
-  bool backwards;
 };
 
 constexpr int kChunk = 32, kPixels = 16;
@@ -103,19 +99,9 @@ __global__ void __launch_bounds__(warps_for(Inputs, Outputs) * kWarp, 1)
 
   const unsigned rows = p.rows, tiles = ceil_div(rows, kPixels), warps = blockDim.x / kWarp;
   const unsigned step = gridDim.x * warps;
-  const auto top_of = [&](unsigned tile) { return (p.backwards ? tiles - 1 - tile : tile) * kPixels; };
-  const auto prefetch_rows = [&](const RowsIn& from, unsigned tile) {
-    const unsigned row = top_of(tile) + lane / 2;
-    if (tile >= tiles || row >= rows) return;
-    constexpr int kLine = kCacheLine / sizeof(T);
-#pragma unroll 1
-    for (int c = lane % 2 * kLine; c < from.channels; c += 2 * kLine) {
-      prefetch(static_cast<const T*>(from.data) + row * from.pitch + c);
-    }
-  };
 #pragma unroll 1
   for (unsigned tile = blockIdx.x * warps + threadIdx.x / kWarp; tile < tiles; tile += step) {
-    const unsigned row = top_of(tile) + lane / 4;
+    const unsigned row = tile * kPixels + lane / 4;
     const auto load = [&](Vector<T>(&to)[2], const RowsIn& from, int chunk) {
       const auto source = column<T>(from, chunk * kChunk + channel);
       to[0] = source.load_or_zero(row, rows), to[1] = source.load_or_zero(row + 8, rows);
@@ -127,9 +113,6 @@ __global__ void __launch_bounds__(warps_for(Inputs, Outputs) * kWarp, 1)
 #pragma unroll
     for (int k = 0; k < Inputs; ++k) load(xs[k], k < own ? p.x : p.other, k < own ? k : k - own);
     load(addends[0], p.addend, 0), load(addends[1], p.addend, 1);
-    if (p.prefetches & 1) prefetch_rows(p.addend, tile);
-    if (p.prefetches & 2) prefetch_rows(p.x, tile + step), prefetch_rows(p.other, tile + step);
-    if (p.prefetches & 4) prefetch_rows(p.addend, tile + step);
     Sums<T> zs[Outputs];
 #pragma unroll 1
     for (int pair = 0; pair < chunks; pair += 2) {
@@ -171,7 +154,7 @@ void launch_if_fitting(const BackToBackParams& p, const Context& context) {
   const int inputs = p.x.channels + p.other.channels;
   if (inputs != Inputs * kChunk || p.z.channels != Outputs * kChunk) return;
   refusal = nullptr;
-  const int warps = lesser(p.warps, warps_for(Inputs, Outputs));
+  const int warps = warps_for(Inputs, Outputs);
   const int blocks = lesser<int64_t>(context.multiprocessors, ceil_div(p.rows, warps * kPixels));
   const int size = p.y.channels * (inputs + p.z.channels + 1) + p.z.channels;
   launch_with_memory(back_to_back_kernel<T, Inputs, Outputs>, blocks, warps * kWarp,
@@ -181,11 +164,10 @@ void launch_if_fitting(const BackToBackParams& p, const Context& context) {
 template <typename T>
 void back_to_back(const BackToBackParams& p, const Context& context) {
   if constexpr (sizeof(T) == 2) {
-    refusal = "it takes 64 or 128 channels, and gives 64 or 128";
+    refusal = "there is no kernel for these widths";
     launch_if_fitting<T, 2, 2>(p, context);
     launch_if_fitting<T, 2, 4>(p, context);
     launch_if_fitting<T, 4, 2>(p, context);
-    launch_if_fitting<T, 4, 4>(p, context);
   } else {
     refusal = kNeeds16Bits;
   }

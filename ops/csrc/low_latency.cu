@@ -1,4 +1,4 @@
-// y = activation(scale·conv(x) + shift + addend) for few pixels, in one launch and one pass over y.
+// y = activation(scale·conv(x) + shift + addend) for few pixels, in one launch that writes y once.
 //
 // A block keeps `Width` filters in shared memory, and rounds them there if they are float32. A warp
 // takes `Height` pixels and every `splits`-th chunk of 32 terms. It loads x from the cache straight
@@ -9,7 +9,6 @@
 // With `taps`, the convolution is a 1×1 of a depthwise 3×3's result, which each thread computes for
 // the terms that it holds.
 #include "matrix.cuh"
-#include "prefetch.cuh"
 
 namespace zoo {
 
@@ -20,7 +19,6 @@ struct LowLatencyParams {
   StridedIn weight;  // (filters, size[0], size[1], x.channels), dense, in float32 or the dtype of x
   const float* scale;
   const float* shift;
-  const float* other_shift;
   const float* taps;  // (depthwise_filters, 3, 3). The size, stride and padding are then theirs.
   const float* depthwise_affine;
   int depthwise_filters;
@@ -34,11 +32,20 @@ struct LowLatencyParams {
   int padding[kParts];
   int tile[kParts];  // A warp's pixels and filters, a block's warps, and the splits of the depth.
   bool early;        // Whether the weights may be read while the kernel before still runs.
-  bool prefetches;
-  int carveout;
 };
 
-constexpr int kChunk = 32, kQuads = kChunk / 4, kMostThreads = 512, kTaps = 9;
+constexpr int kChunk = 32, kQuads = kChunk / 4, kMostThreads = 256, kTaps = 9;
+constexpr int kCacheLine = 128;
+// The percentage of a multiprocessor's memory that is shared memory, and not cache. A block starts
+// beside one of the kernel before only if both leave room, whatever their own needs.
+constexpr int kCarveout = 71;
+
+// It changes no result, so it may come before `await_inputs()`.
+__device__ __forceinline__ void prefetch(const void* at) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+#endif
+}
 
 // Reads past the multiprocessor's own cache, which is left to x.
 template <typename Value>
@@ -66,7 +73,8 @@ struct alignas(8) Place {
 };
 
 // The sizes that follow from the parameters, and the offsets in shared memory, in bytes. The sums
-// take the place of all that comes before `factors`. conv/low_latency.py counts these bytes too.
+// take the place of all that comes before `factors`. conv/low_latency_tiles.py counts these bytes
+// too.
 struct Layout {
   int depth, chunks, height;
   Divisor quads, channels;
@@ -81,7 +89,7 @@ struct Layout {
         table(p.tile[1] * pitch() * 8),
         factors(greater(table + (chunks + 1) * kChunk * (p.taps ? 4 * kTaps : 1),
                         p.tile[0] * p.tile[2] * (p.tile[1] + 4) * 4)),
-        addends(factors + 3 * p.tile[1] * 4),
+        addends(factors + 2 * p.tile[1] * 4),
         bytes(addends + (p.addend.data ? height * p.tile[1] * 2 : 0)) {}
 
   // Of the pairs of filters, in quads. Two neighbours share no bank.
@@ -198,7 +206,8 @@ struct Window {
 // The depthwise result's 8 channels from `channel` on, for each of a thread's pixels.
 template <typename T, int Rows>
 __device__ __forceinline__ void depthwise_terms(const LowLatencyParams& p, const float* taps,
-                                                int terms, int channel, const Window<T> (&windows)[Rows],
+                                                int terms, int channel,
+                                                const Window<T> (&windows)[Rows],
                                                 Vector<T> (&results)[Rows]) {
   const bool inside = channel < p.x.channels;
   Vector<T> xs[kTaps][Rows];
@@ -233,12 +242,12 @@ __device__ __forceinline__ void depthwise_terms(const LowLatencyParams& p, const
 }
 
 template <typename T, int Height, int Width, bool Depthwise>
-__global__ void __launch_bounds__(kMostThreads, 1)
+__global__ void __launch_bounds__(kMostThreads, 2)
     low_latency_kernel(const __grid_constant__ LowLatencyParams p,
                        const __grid_constant__ Layout layout) {
   if (!has_mma()) return __trap();
   constexpr int kRows = Height / 8, kColumns = Width / kLanes, kSumPitch = Width + 4;
-  constexpr int kSquares = ceil_div(Width, 16), kPairs = lesser(Width / 2, 8);
+  constexpr int kSquares = Width / 16;
   // So many chunks of x are on their way at once.
   constexpr int kAhead = (Height * Width > 1024 ? 8 : Height * Width > 512 ? 12 : 16) / kRows;
   char* memory = dynamic_shared_memory();
@@ -254,7 +263,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const int splits = p.tile[3], split = warp % splits, own_top = warp / splits * Height;
   const int top = blockIdx.x * layout.height, height = lesser(layout.height, p.rows - top);
 
-  if (p.prefetches) prefetch_filters<Width>(p, layout);
+  prefetch_filters<Width>(p, layout);
   if (!Depthwise) list_terms(p, layout, table);
   Window<T> windows[kRows];
 #pragma unroll
@@ -288,25 +297,27 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const auto addend = column<T>(p.addend, channel);
 #pragma unroll 1
   for (int row = addend.data ? first_row : height; row < height; row += row_step) {
-    copy_async(addends + row * Width + column_start, addend.data + (top + row) * addend.pitch, true);
+    copy_async(addends + row * Width + column_start,
+               addend.data + int64_t{top + row} * addend.pitch, true);
   }
-  if (threadIdx.x < 3 * Width / 4) {
+  if (threadIdx.x < 2 * Width / 4) {
     const int which = threadIdx.x / (Width / 4), at = threadIdx.x % (Width / 4) * 4;
-    const float* from = which == 0 ? p.scale : which == 1 ? p.shift : p.other_shift;
+    const float* from = which == 0 ? p.scale : p.shift;
     const bool inside = from && blockIdx.y * Width + at < p.y.channels;
-    copy_async(reinterpret_cast<float*>(factors[which]) + at, from + blockIdx.y * Width + at, inside);
+    copy_async(reinterpret_cast<float*>(factors[which]) + at, from + blockIdx.y * Width + at,
+               inside);
   }
   commit_copies();
 
-  // The filters are a product's rows, and the pixels its columns. Of 8 filters, each comes twice.
+  // The filters are a product's rows, and the pixels its columns.
   float products[kSquares][kRows][4] = {};
   const auto multiply = [&](const Vector<T>(&x)[kRows], int chunk) {
-    const Vector<T>* from = filters + group % kPairs * layout.pitch() + chunk * kQuads + 2 * part;
+    const Vector<T>* from = filters + group * layout.pitch() + chunk * kQuads + 2 * part;
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
 #pragma unroll
       for (int j = 0; j < kSquares; ++j) {
-        const Vector<T> quad = from[j * kPairs * layout.pitch() + k];
+        const Vector<T> quad = from[j * 8 * layout.pitch() + k];
 #pragma unroll
         for (int i = 0; i < kRows; ++i) {
           multiply_add<T>(products[j][i], quad.word, x[i].word[2 * k], x[i].word[2 * k + 1]);
@@ -336,7 +347,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   for (int n = 0; n < kSquares * kRows * 2; ++n) {
     const int j = n / 2 / kRows, i = n / 2 % kRows, odd = n % 2;
     const auto pair = Pack<float, 2>::round({products[j][i][odd], products[j][i][2 + odd]});
-    if (group < kPairs) pair.store(own + (8 * i + odd) * kSumPitch + 16 * j);
+    pair.store(own + (8 * i + odd) * kSumPitch + 16 * j);
   }
   wait_group<0>();
   __syncthreads();
@@ -344,7 +355,6 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const auto y = column<T>(p.y, channel);
   const int own_column = threadIdx.x % kColumns;
   const auto scale = factors[0][own_column], shift = factors[1][own_column];
-  const auto other_shift = factors[2][own_column];
 #pragma unroll 1
   for (int row = first_row; row < height; row += row_step) {
     float values[kLanes] = {};
@@ -359,7 +369,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     if (addend.data) added = Vector<T>::load(addends + row * Width + column_start);
 #pragma unroll
     for (int k = 0; k < kLanes; ++k) {
-      values[k] = fmaf(values[k], p.scale ? scale[k] : 1.f, shift[k] + other_shift[k]) + added[k];
+      values[k] = fmaf(values[k], p.scale ? scale[k] : 1.f, shift[k]) + added[k];
     }
     with_activation(p.activation, [&](auto activate) {
 #pragma unroll
@@ -376,7 +386,7 @@ void launch_if_chosen(const LowLatencyParams& p, const Context& context) {
   const Layout layout(p);
   const auto kernel = low_latency_kernel<T, Height, Width, Depthwise>;
   const dim3 grid(ceil_div(p.rows, layout.height), ceil_div(p.y.channels, Width));
-  if (p.carveout) cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, p.carveout);
+  cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kCarveout);
   launch_with_memory(kernel, grid, p.tile[2] * kWarp, layout.bytes, context, p, layout);
 }
 
@@ -384,18 +394,14 @@ template <typename T>
 void low_latency(const LowLatencyParams& p, const Context& context) {
   if constexpr (sizeof(T) == 2) {
     refusal = "there is no such tile";
-    launch_if_chosen<T, 16, 8>(p, context);
     launch_if_chosen<T, 16, 16>(p, context);
     launch_if_chosen<T, 16, 32>(p, context);
     launch_if_chosen<T, 16, 64>(p, context);
-    launch_if_chosen<T, 32, 8>(p, context);
     launch_if_chosen<T, 32, 16>(p, context);
     launch_if_chosen<T, 32, 32>(p, context);
     launch_if_chosen<T, 32, 64>(p, context);
-    launch_if_chosen<T, 8, 16, true>(p, context);
     launch_if_chosen<T, 8, 32, true>(p, context);
     launch_if_chosen<T, 8, 64, true>(p, context);
-    launch_if_chosen<T, 16, 16, true>(p, context);
     launch_if_chosen<T, 16, 32, true>(p, context);
     launch_if_chosen<T, 16, 64, true>(p, context);
   } else {

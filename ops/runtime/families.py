@@ -115,7 +115,11 @@ FAMILIES = {
         dtypes=DTYPES[1:],
     ),
     "back to back": Family(
-        tuple([f"back_to_back from {n} to {m} frozen" for n in (64, 128) for m in (64, 128)]),
+        (
+            "back_to_back from 128 to 64 frozen",
+            "back_to_back from 64 to 64 frozen",
+            "back_to_back from 64 to 128 frozen",
+        ),
         cards=range(80, 1000),
         dtypes=DTYPES[1:],
     ),

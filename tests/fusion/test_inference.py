@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.fusion.plain import block
-from zoo import accelerate
+from zoo import accelerate, explain
 from zoo.layers.inception import Inception
 from zoo.models.resnet import Bottleneck
 from zoo.ops import kernels
 from zoo.ops.checks.harness import relative_error
 from zoo.ops.conv import back_to_back, low_latency_tiles
+from zoo.ops.runtime import card
 from zoo.ops.runtime.binding import Kernel
 
 
@@ -32,8 +33,10 @@ class Inverted(nn.Module):
 
 
 @pytest.fixture
-def launches(monkeypatch):
+def launches(kernel_device, monkeypatch):
     """Each launch's name, and whether it reads its weights early."""
+    if card.of(kernel_device).architecture != 90:
+        pytest.skip("These are the routes of compute capability 9.")
     seen, run = [], Kernel._run
 
     def watched(kernel, dtype, fields):
@@ -52,8 +55,8 @@ def evaluated(device, *layers):
     return accelerate(model.to(device, memory_format=torch.channels_last).eval(), replay=False)
 
 
-def assert_near_float64(model, channels, device):
-    x = torch.randn(2, 5, 3, channels, device=device).permute(0, 3, 1, 2).bfloat16()
+def assert_near_float64(model, channels, device, width=3):
+    x = torch.randn(2, 5, width, channels, device=device).permute(0, 3, 1, 2).bfloat16()
     with torch.no_grad(), torch.autocast(device.type, torch.bfloat16):
         actual = model(x)
         with kernels("reference"):
@@ -69,6 +72,7 @@ def test_few_pixels_take_one_launch_a_layer_and_see_every_change(kernel_device, 
     launches.clear()
     assert_near_float64(model, 8, kernel_device)
     assert launches == [("fixed_norms", None), ("low_latency", False), *[("low_latency", True)] * 6]
+    assert "low-latency kernel (7)" in explain(model)
 
 
 def test_odd_widths_and_merged_layers_are_packed_first(kernel_device, launches):
@@ -94,8 +98,20 @@ def test_a_weight_that_the_call_computes_is_never_read_early(kernel_device, laun
 def test_many_pixels_take_a_narrow_block_and_the_next_back_to_back(
     kernel_device, launches, monkeypatch
 ):
-    monkeypatch.setattr(low_latency_tiles, "choose", lambda *_: None)
+    monkeypatch.setattr(low_latency_tiles, "MOST_PIXELS", 0)
     monkeypatch.setattr(back_to_back, "FEWEST_PIXELS", 0)
     layers = Bottleneck(64, 64, 1), Bottleneck(256, 64, 1), block(256, 128, 1)
-    assert_near_float64(evaluated(kernel_device, *layers), 64, kernel_device)
+    model = evaluated(kernel_device, *layers)
+    assert_near_float64(model, 64, kernel_device)
     assert [name for name, _ in launches] == ["fixed_norms", "pack_all", *["back_to_back"] * 2]
+    assert "back-to-back kernel (5)" in explain(model)
+
+
+def test_each_call_is_routed_by_its_own_sizes(kernel_device, launches, monkeypatch):
+    monkeypatch.setattr(low_latency_tiles, "MOST_PIXELS", 20)
+    model = evaluated(kernel_device, block(8, 8, stride=2), block(8, 8))
+    for width, few in ((3, True), (5, True), (7, False), (6, True)):
+        launches.clear()
+        assert_near_float64(model, 8, kernel_device, width)
+        names = {name for name, _ in launches}
+        assert names == {"fixed_norms", "low_latency" if few else "pack_all"}

@@ -9,7 +9,8 @@ from zoo.fusion.program import Program
 from zoo.fusion.replay.policy import direct_launches
 from zoo.fusion.stock import _functional_graph
 from zoo.models import build_model
-from zoo.ops.conv import spatial
+from zoo.ops.conv import low_latency_tiles, spatial
+from zoo.ops.runtime import card
 from zoo.ops.runtime.binding import Kernel
 
 # At 64 px in bf16, on the paths of an H100 with a large batch.
@@ -49,6 +50,14 @@ def test_a_step_takes_so_many_launches(name, frozen, launched, monkeypatch):
 
 
 @torch.no_grad()
-def test_an_evaluation_of_resnet50_folds_and_packs_in_four(launched):
+def test_an_evaluation_of_resnet50_folds_and_packs_in_four(launched, monkeypatch):
+    monkeypatch.setattr(low_latency_tiles, "MOST_PIXELS", 0)
     forward("resnet50", 1, False)
     assert launched == {"fixed_norms": 1, "pack_all": 3, "stem_forward": 1, "avg_pool": 1}
+
+
+@torch.no_grad()
+def test_with_few_pixels_it_packs_nothing(launched, monkeypatch):
+    monkeypatch.setattr(card, "of", lambda _: card.Card(90, 132, 227 << 10))
+    forward("resnet50", 1, False)
+    assert launched == {"fixed_norms": 1, "stem_forward": 1, "low_latency": 52, "avg_pool": 1}

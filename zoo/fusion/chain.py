@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from zoo.fusion.graph import example, is_differentiable, shape_of, statistics_updated_by
 from zoo.fusion.operations import Kind, Op, learns
-from zoo.fusion.sizes import Sizes, evaluated
+from zoo.fusion.sizes import evaluated
 from zoo.ops.conv import low_latency
 from zoo.ops.conv.choose import IMAGE_CHANNELS
 from zoo.ops.conv.convolution import Folded, convolve, convolve_relu
@@ -30,9 +30,10 @@ from zoo.ops.image.norm_act import settle
 from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.runtime.backend import compute_dtype
 
-DEFERS = True
 #: A running plan's values by node. Each is a tensor, unless its one reader takes a `Pending`.
 Values = dict[Hashable, Any]
+#: Among them, the call's `Sizes` if it has few pixels and no gradients. Otherwise it is absent.
+FEW_PIXELS = "few pixels"
 
 
 class Stacked(NamedTuple):
@@ -45,10 +46,10 @@ class Stacked(NamedTuple):
     #: The chain of a lone weight.
     reader: "Chain | None" = None
 
-    def given(self, values: Values, sizes: Sizes) -> Stack | None:
+    def given(self, values: Values) -> Stack | None:
         """None if its kernel reads the weight as it is."""
         norms = [chain.lone_norm(values) for chain in self.folds]
-        if self.reader and self.reader.expects_few_pixels(values, sizes):
+        if self.reader and self.reader.expects_few_pixels(values):
             filters, norms = self.reader.filters(values), []
             if low_latency.reads_in_place(filters, compute_dtype(filters.weights[0])):
                 return None
@@ -148,23 +149,24 @@ class Chain:
     @cached_property
     def infers(self) -> bool:
         """Whether it has a convolution, no gradient, and no statistics to take."""
-        learning = self.trains or self.shares or is_differentiable(self.end.node)
-        return self.conv is not None and not learning
+        return self.conv is not None and not (self.trains or is_differentiable(self.end.node))
 
     @cached_property
     def _input_shape(self) -> tuple[Any, ...]:
         return shape_of(self.source.node)
 
-    def expects_few_pixels(self, values: Values, sizes: Sizes) -> bool:
+    def expects_few_pixels(self, values: Values) -> bool:
         """Whether the low-latency kernel will take it, if that is known before its input is."""
-        if not (self.infers and (shape := evaluated(self._input_shape, sizes))):
+        if not (FEW_PIXELS in values and self.infers):
+            return False
+        if (shape := evaluated(self._input_shape, values[FEW_PIXELS])) is None:
             return False
         filters = self.filters(values)
         return low_latency.tile_for(filters.weights[0], shape, filters) is not None
 
     def tile(self, values: Values) -> Tile | None:
         """Of the low-latency kernel, if that takes it."""
-        if self.depthwise or not self.infers:
+        if FEW_PIXELS not in values or self.depthwise or not self.infers:
             return None
         source = values[self.source.node]
         x, before = self.given(values), source if isinstance(source, Depthwise) else None
@@ -187,7 +189,7 @@ class Chain:
         """This depthwise layer, if the 1×1 that alone reads it can compute it while loading."""
         assert self.conv is not None
         source, conv = self.read(values), self.conv.detail
-        if not (DEFERS and source.settled and conv.shape[-1] == 3 and conv.dilation[0] == 1):
+        if not (FEW_PIXELS in values and source.settled):
             return None
         after = next(iter(self.norms(values)), None), self.activated_by
         layer = Depthwise(source.x, values[conv.weight], conv.stride[0], *after)

@@ -12,13 +12,17 @@ from torch import fx, nn
 
 from zoo.fusion.accelerated import accelerated, is_fusable_layer
 from zoo.fusion.chain import Chain
+from zoo.fusion.fusions.back_to_back import BackToBack
 from zoo.fusion.graph import example, layers_around, name_of
 from zoo.fusion.operations import Kind
+from zoo.fusion.plan import Step
 from zoo.fusion.program import Program, compile_graph
 from zoo.fusion.tracing import Inspector, Untraceable
+from zoo.ops.conv import low_latency
 from zoo.ops.conv.choose import Epilogue, choose
 from zoo.ops.conv.packing import Filters
 from zoo.ops.image.pending import Pending
+from zoo.ops.runtime import backend
 from zoo.ops.runtime.torch_private import call_as_written, size_hint
 
 _NAMES = {
@@ -85,8 +89,9 @@ class _Account:
                 ]
             idle = region.small and len(program.regions) > 1
             self.pieces += not (idle or region.refusal or region.second_order)
+            few = region.plan.has_few_pixels(region.plan.traced_sizes)
             for step in region.plan.steps:
-                engines = {chain.conv: _engine(chain) for chain in step.chains if chain.conv}
+                engines = {each.conv: _engine(each, step, few) for each in step.chains if each.conv}
                 for op in step.covers:
                     kernel = "" if idle else engines.get(op, step.name or "")
                     why = _TOO_SMALL if idle and step.name else op.obstacle
@@ -164,18 +169,23 @@ def _kind_of(node: fx.Node, kind: Kind) -> str | None:
     return _KINDS.get(kind) or next(named, None)
 
 
-def _engine(chain: Chain) -> str:
+def _engine(chain: Chain, step: Step, few_pixels: bool) -> str:
     """Of the forward pass. Which dense kernel it is depends on the card."""
     assert chain.conv is not None
     x, conv = example(chain.source.node), chain.conv.detail
     if conv.depthwise:
         return "depthwise kernel"
-    if not x.is_cuda:
+    if x.device.type != backend.KERNEL_DEVICE:
         return "a matrix kernel, chosen on the GPU"
     one = torch.empty((), dtype=example(chain.conv.node).dtype, device=x.device)
     source = Pending(one.expand([*map(size_hint, x.shape)]), chain.source.width)
+    filters = Filters((one.expand(conv.shape),), *conv[3:6])
+    if few_pixels and chain.infers and low_latency.tile_for(one, source.x.shape, filters):
+        return "low-latency kernel"
+    if isinstance(step, BackToBack) and step.takes(source.x):
+        return "back-to-back kernel"
     mode = Epilogue.MOMENTS if chain.trains else Epilogue.RELU if chain.rectifies else Epilogue.NONE
-    return choose(source, Filters((one.expand(conv.shape),), *conv[3:6]), mode).result.value
+    return choose(source, filters, mode).result.value
 
 
 def _layer_of(node: fx.Node, path: str) -> str:

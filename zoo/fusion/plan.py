@@ -8,10 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from zoo.fusion.chain import Chain, Stacked, Values
+from zoo.fusion.chain import FEW_PIXELS, Chain, Stacked, Values
 from zoo.fusion.graph import example
 from zoo.fusion.operations import Kind, Op
-from zoo.fusion.sizes import open_axes, sizes_in
+from zoo.fusion.sizes import Sizes, median_pixels, open_axes, sizes_in
+from zoo.ops.conv import low_latency_tiles
 from zoo.ops.conv.prepacking import packed_at_once
 from zoo.ops.image.fixed_norms import Table, coefficients_at_once
 from zoo.ops.image.layout import new_images
@@ -127,6 +128,8 @@ class Plan:
     #: What is prepared ahead of all the steps, and ahead of those at some places.
     tables: Sequence[Sequence[Chain]] = ()
     stacks: Mapping[int, Sequence[Stacked]] = field(default_factory=dict)
+    #: The shapes of its dense convolutions' results, if it has no gradients.
+    inferred: tuple[tuple[Any, ...], ...] = ()
     #: For each step, the values that nothing needs after it.
     frees: list[list[Hashable]] = field(init=False, repr=False)
     open_axes: Mapping[Any, tuple[fx.Node, int]] = field(init=False, repr=False)
@@ -139,15 +142,25 @@ class Plan:
         object.__setattr__(self, "frees", frees)
         object.__setattr__(self, "open_axes", open_axes(self.inputs))
 
+    def has_few_pixels(self, sizes: Sizes) -> bool:
+        """The low-latency kernel gains in a run of its launches, so a whole call is judged."""
+        pixels = median_pixels(self.inferred, sizes)
+        return pixels is not None and pixels <= low_latency_tiles.MOST_PIXELS
+
+    @property
+    def traced_sizes(self) -> Sizes:
+        return sizes_in(self.open_axes, {node: example(node) for node in self.inputs})
+
     def __call__(self, *inputs: Any) -> list[Tensor]:
         values: Values = dict(zip(self.inputs, inputs, strict=True))
-        sizes = sizes_in(self.open_axes, values)
+        if self.has_few_pixels(sizes := sizes_in(self.open_axes, values)):
+            values[FEW_PIXELS] = sizes
         tables = [_table(chains, values) for chains in self.tables]
         with coefficients_at_once(tables), ExitStack() as packed:
             for place, (step, frees) in enumerate(zip(self.steps, self.frees, strict=True)):
                 if stacks := self.stacks.get(place):
                     packed.close()
-                    wanted = [stack for each in stacks if (stack := each.given(values, sizes))]
+                    wanted = [stack for each in stacks if (stack := each.given(values))]
                     packed.enter_context(packed_at_once(wanted))
                 step.run(values)
                 for key in frees:

@@ -16,7 +16,7 @@ from zoo.fusion.chain import Values
 from zoo.fusion.fusions import FUSIONS, alone
 from zoo.fusion.fusions.merged import Merged
 from zoo.fusion.fusions.residual import Residual
-from zoo.fusion.graph import is_differentiable
+from zoo.fusion.graph import is_differentiable, shape_of
 from zoo.fusion.matching import Matching
 from zoo.fusion.operations import GROUPED, Kind, Op, layout_of, read_operations
 from zoo.fusion.placing import place_terms
@@ -118,7 +118,9 @@ def make_plan(graph: fx.Graph) -> Plan:
     place_terms(steps, matching.claimed)
     prepared = preparation.tables(steps), preparation.stacks(steps)
     inputs = [op.node for op in ops if op.node.op == "placeholder"]
-    return Plan(inputs, steps, list(output.node.args[0]), *prepared)  # type: ignore[arg-type]
+    convs = [chain.conv for step in steps for chain in step.chains if not chain.depthwise]
+    inferred = () if trains else tuple(shape_of(conv.node) for conv in convs if conv)
+    return Plan(inputs, steps, list(output.node.args[0]), *prepared, inferred)  # type: ignore[arg-type]
 
 
 def _in_order(ops: list[Op], matching: Matching) -> list[Step]:

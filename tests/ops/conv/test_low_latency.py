@@ -13,13 +13,19 @@ from zoo.ops.image import shuffle
 from zoo.ops.runtime import card
 
 
+@pytest.fixture(autouse=True)
+def hopper(kernel_device):
+    if card.of(kernel_device).architecture != 90:
+        pytest.skip("The low-latency kernel runs on compute capability 9.")
+
+
 @pytest.mark.parametrize("depthwise", [False, True])
 def test_every_tile(kernel_device, depthwise, monkeypatch):
     case = inference.dense_case(3, 40, 68, 2, RELU)
     case = inference.depthwise_case(100, 68, 1) if depthwise else case
     tiles = low_latency_tiles.fitting(Product(1, 72, 360, depthwise), card.of(kernel_device))
-    # A CPU takes each warp's shape once, and the splits in turn.
-    for tile in tiles if kernel_device.type == "cuda" else tiles[::3]:
+    # A CPU takes every shape of a warp, with some of the splits.
+    for tile in tiles if kernel_device.type == "cuda" else tiles[::6]:
         monkeypatch.setattr(low_latency_tiles, "choose", lambda *_, tile=tile: tile)
         harness.check_values(case, kernel_device, torch.bfloat16)
 

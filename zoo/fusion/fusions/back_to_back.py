@@ -3,11 +3,13 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from zoo.fusion.chain import Chain, Stacked, Values
 from zoo.fusion.fusions import residual
 from zoo.fusion.fusions.alone import Alone
 from zoo.fusion.fusions.residual import Residual
-from zoo.fusion.graph import example, is_differentiable
+from zoo.fusion.graph import is_differentiable
 from zoo.fusion.matching import Matching
 from zoo.fusion.operations import Kind, Op
 from zoo.fusion.plan import Step
@@ -25,15 +27,18 @@ class BackToBack(Step):
 
     def run(self, values: Values) -> None:
         main, shortcut, following = self.chains
-        x, dtypes = main.given(values), {main.dtype(values), shortcut.dtype(values)}
-        alike = dtypes == {example(following.ops[0].node).dtype} and not main.tile(values)
-        if not (alike and back_to_back.takes(x, *_widths(*self.chains)) and back_to_back.pays(x)):
+        alike = main.dtype(values) == shortcut.dtype(values)
+        if not (alike and self.takes(main.given(values))):
             self.first.run(values)
             return self.second.run(values)
         other = shortcut.folded(values) if shortcut.ops else shortcut.read(values).x
         after = following.filters(values), following.lone_norm(values)
         results = back_to_back.convolve(main.folded(values), other, *after)
         values.update(zip(self.writes, results, strict=True))
+
+    def takes(self, x: Tensor) -> bool:
+        """Whether the kernel takes this input of the block's last 1×1."""
+        return back_to_back.takes(x, *_widths(*self.chains)) and back_to_back.pays(x)
 
     @property
     def writes(self) -> list[Hashable]:

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from zoo.fusion.chain import Chain, Stacked, Values
+from zoo.fusion.chain import FEW_PIXELS, Chain, Stacked, Values
 from zoo.fusion.idioms import WIDEST_SHUFFLE
 from zoo.fusion.matching import Matching
 from zoo.fusion.operations import Kind, Op
@@ -26,7 +26,8 @@ class Merged(Step):
         first, widths = self.chains[0], [chain.end.width for chain in self.chains]
         filters = Filters(tuple([chain.filters(values).weights[0] for chain in self.chains]))
         norms = [chain.lone_norm(values) for chain in self.chains]
-        source, infers = first.read(values), all(chain.infers for chain in self.chains)
+        source = first.read(values)
+        infers = FEW_PIXELS in values and all(chain.infers for chain in self.chains)
         if infers and (tile := low_latency.tile_for(source.x, source.x.shape, filters)):
             y = Pending(low_latency.convolve(source, filters, tile), filters.outputs, tuple(norms))
         else:

@@ -54,7 +54,7 @@ class MaxPool(Step):
         if large and not (torch.is_grad_enabled() or chain.trains):
             halves = [{**values, chain.source.node: half} for half in source.x.chunk(2)]
             return torch.cat([max_pool.pool([chain.start(half)], window) for half in halves])
-        if chain.rectifies:
+        if chain.rectifies and not chain.tile(values):
             return convolve_relu_pool(chain.folded(values), window)
         return max_pool.pool([chain.start(values)], window)
 
