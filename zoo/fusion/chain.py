@@ -30,7 +30,8 @@ from zoo.ops.image.norm_act import settle
 from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.runtime.backend import compute_dtype
 
-#: A running plan's values by node. Each is a tensor, unless its one reader takes a `Pending`.
+#: A running plan's values by node. Each is a tensor, unless its one reader takes a `Pending`, or
+#: a `Depthwise`.
 Values = dict[Hashable, Any]
 #: Among them, the call's `Sizes` if it has few pixels and no gradients. Otherwise it is absent.
 FEW_PIXELS = "few pixels"

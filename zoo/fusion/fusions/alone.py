@@ -64,7 +64,7 @@ def match(op: Op, matching: Matching) -> None:
 
 
 def _defers(chain: Chain, reader: Chain) -> bool:
-    conv = chain.conv and chain.conv.detail
+    conv = chain.conv.detail if chain.conv else None
     plain = conv is not None and conv.depthwise and (conv.shape[-1], conv.dilation[0]) == (3, 1)
     separable = plain and chain.activated_by.masked and reader.pointwise
     return separable and reader.infers and chain.infers and not chain.pinned
