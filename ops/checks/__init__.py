@@ -15,8 +15,9 @@ def all_cases(large: bool = False) -> list[Case]:
         pictures,
         sequences,
         wide_filters,
+        wide_layers,
     )
 
     modules = (images, convolutions, mobile, norms, wide_filters, joining, pictures, sequences)
-    small = [case for module in (*modules, inference) for case in module.CASES]
+    small = [case for module in (*modules, inference, wide_layers) for case in module.CASES]
     return [*small, *convolutions.LARGE_CASES] if large else small

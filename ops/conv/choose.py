@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from zoo.ops.conv import dense, patches, pointwise, spatial, stem, tiles
+from zoo.ops.conv import dense, patches, pointwise, spatial, stem, tiles, wide
 from zoo.ops.conv.packing import Filters
 from zoo.ops.conv.patches import Patches
 from zoo.ops.conv.tiles import Tiling
+from zoo.ops.conv.wide import Passes
+from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import padded, pixels, wants_gradient
 from zoo.ops.image.pending import Pending
 from zoo.ops.runtime import backend, card
@@ -28,6 +30,7 @@ class Engine(Enum):
     STEM = "stem kernel"
     POINTWISE = "1×1 kernel"
     SPATIAL = "3×3 kernel"
+    WIDE = "wide kernel"
     CUBLAS = "cuBLAS"
     CUDNN = "cuDNN"
 
@@ -57,6 +60,9 @@ class Route(NamedTuple):
     adds_gradients: bool = False
     #: Whether the result is so large and cheap that the backward pass had better make it again.
     remakes: bool = False
+    wide: Passes = Passes()
+    #: Whether the wide kernel takes both passes, and the backward sums of the input's norm.
+    between_norms: bool = False
 
     @property
     def holds_norms(self) -> bool:
@@ -78,7 +84,8 @@ def choose(source: Pending, filters: Filters, epilogue: Epilogue = Epilogue.NONE
     mode = (epilogue, _before(source), wants_gradient(x), wants_gradient(*filters.weights))
     dtype = compute_dtype(x)
     where = (card.of(x.device), backend.state(), tiles.MOST_BYTES, dense.has_products(dtype))
-    key = (geometry, x.shape, pixels(x) < spatial.FEWEST_PIXELS, x.dtype, dtype, mode, where)
+    sizes = (x.shape, pixels(x) < spatial.FEWEST_PIXELS, wide.FEWEST_TILES)
+    key = (geometry, sizes, x.dtype, dtype, mode, source.activation, source.unmasked, where)
     route = _routes.get(key)
     if route is None:
         if len(_routes) >= _ROUTES_KEPT:
@@ -99,10 +106,10 @@ def _decide(source: Pending, filters: Filters, epilogue: Epilogue) -> Route:
     is_image = x.shape[1] <= IMAGE_CHANNELS
     rectifies = epilogue in (Epilogue.RELU, Epilogue.ADD_RELU)
 
-    forward = backward = None
+    after = epilogue is Epilogue.MOMENTS, epilogue is Epilogue.RELU
+    layer, forward, backward = tiles.Layer(x, outputs, *after, *_before(source)), None, None
     if filters.pointwise and x.dtype == dtype and tiles.available(x):
-        after = epilogue is Epilogue.MOMENTS, epilogue is Epilogue.RELU
-        forward, backward = tiles.tilings(tiles.Layer(x, outputs, *after, *_before(source)))
+        forward, backward = tiles.tilings(layer)
         if forward and backward:
             both = Engine.POINTWISE
             return Route(both, both, both, forward, backward, adds_gradients=True)
@@ -119,21 +126,28 @@ def _decide(source: Pending, filters: Filters, epilogue: Epilogue) -> Route:
         product = cuts.taps(size) == [1, 1]
     library = Engine.CUBLAS if product and dense.has_products(dtype) else Engine.CUDNN
     passes = spatial.Passes() if cuts else spatial.passes(x, outputs, size, stride, padding)
+    ours = Passes() if is_image else wide.passes(layer, filters)
+    forward = None if ours.result else forward
 
-    def engine(tiling: Tiling | None, ours: bool, other: Engine = library) -> Engine:
-        return Engine.POINTWISE if tiling else Engine.SPATIAL if ours else other
+    def engine(tiling: Tiling | None, narrow: bool, other: Engine = library) -> Engine:
+        return Engine.POINTWISE if tiling else Engine.SPATIAL if narrow else other
 
+    result = engine(
+        forward,
+        passes.result and epilogue is not Epilogue.ADD_RELU,
+        Engine.WIDE if ours.result else Engine.CUDNN if rectifies else library,
+    )
+    input_gradient = engine(backward, passes.input, Engine.WIDE if ours.input else library)
+    masked = layer.finishes and source.activation is not Activation.NONE and x.dtype == dtype
     return Route(
-        engine(
-            forward,
-            passes.result and epilogue is not Epilogue.ADD_RELU,
-            Engine.CUDNN if rectifies else library,
-        ),
-        engine(backward, passes.input),
+        result,
+        input_gradient,
         engine(backward, passes.weight),
         forward,
         backward,
         cuts,
         backward is not None or (library is Engine.CUBLAS and cuts is None),
         remakes,
+        ours,
+        masked and layer.trains and result is input_gradient is Engine.WIDE,
     )

@@ -8,7 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from zoo.ops.conv import dense, packing, patches, pointwise, spatial, stem, tiles
+from zoo.ops.conv import (
+    between_norms,
+    dense,
+    packing,
+    patches,
+    pointwise,
+    spatial,
+    stem,
+    tiles,
+    wide,
+)
 from zoo.ops.conv.choose import Engine, Epilogue, Route, choose
 from zoo.ops.conv.packing import Filters, Layout
 from zoo.ops.image import max_pool, shuffle
@@ -57,6 +67,8 @@ def convolve(source: Pending, filters: Filters, norms: tuple[Norm, ...] = ()) ->
     if route.holds_norms:
         tilings = (route.forward_tiling, route.backward_tiling)
         return pointwise.convolve(source, filters, norms, tilings)
+    if route.between_norms:
+        return between_norms.convolve(route, source, filters, norms)
     return _run(route, source, filters, moments=trains)._replace(norms=norms)
 
 
@@ -90,7 +102,7 @@ def convolve_relu(
 ) -> Pending:
     """`relu(main + shortcut)` or `relu(main + projection)`, in the convolution's epilogue.
 
-    The projection's bias gets no gradient. With `leaves_mask`, the result's first reader is a 1×1
+    The projection's bias gets no gradient. With `leaves_mask`, the result's first reader is a dense
     convolution, whose kernel may be left to mask the gradient.
     """
     source, filters, norm = main
@@ -112,6 +124,8 @@ def convolve_relu(
         affines.append(fixed_coefficients(like, projection.norm))
         other_route = choose(*projection[:2], Epilogue.SCALED)
         shortcut = _run(other_route, *projection[:2], affines[1:]).x
+    # The 1×1 kernel masks while it loads, unless a shortcut needs the masked gradient too.
+    leaves_mask = leaves_mask and (adds or route.backward_tiling is None)
     masks = not (leaves_mask and tiles.available(like)) or wants_gradient(norm.bias)
     y = _run(route, source, filters, affines, norm.bias, shortcut, relu=True, masks=masks)
     return y._replace(unmasked=not masks and y.x.requires_grad)
@@ -139,7 +153,7 @@ class _Call(NamedTuple):
     masks_input: bool
     #: Whether the input has later readers, who get it as one more result.
     shares_input: bool
-    #: Whether the 3×3 kernel takes the result's moments, and whether it pools.
+    #: Whether our kernel takes the result's moments, and whether the 3×3 kernel pools.
     moments: bool
     pools: bool
     differentiable: bool
@@ -168,7 +182,7 @@ def _run(
     shares = source.shared and route.adds_gradients and not torch.compiler.is_compiling()
     # The later readers get this op's view of the input, which must have the input's dtype.
     shares = shares and source.x.dtype == dtype
-    masks_input = source.unmasked and route.backward_tiling is not None
+    masks_input = source.unmasked and route.input_gradient in (Engine.POINTWISE, Engine.WIDE)
     masks_input = masks_input and (shares or not source.shared)
     x = settled = source.x if masks_input else settle(source)
     if route.patches is not None:
@@ -246,6 +260,9 @@ class _Convolve(torch.autograd.Function):
             y, choices = spatial.rectify_and_pool(x, packed, shift, call.differentiable)
         elif route.result is Engine.SPATIAL:
             y, sums = spatial.convolve(x, packed, shift, call.moments)
+        elif route.result is Engine.WIDE:
+            geometry = (call.stride[0], call.padding[0])
+            y, sums = wide.convolve(x, packed, *geometry, call.moments, bias=shift, addend=residual)
         elif shift is None:
             y = _library(call, packed, route.result).forward(x)
         else:
@@ -296,6 +313,9 @@ class _Convolve(torch.autograd.Function):
             return None, dx, None, dbias, dy if ctx.adds else None, *gradients
         if ctx.needs_input and route.input_gradient is Engine.SPATIAL:
             dx = spatial.input_gradient(dy, packed)
+        elif ctx.needs_input and route.input_gradient is Engine.WIDE:
+            geometry, behind = (call.stride[0], call.padding[0]), x if call.masks_input else None
+            dx, _ = wide.input_gradient(dy, x, packed, *geometry, others, behind=behind)
         elif ctx.needs_input:
             dx = _library(call, packed, route.input_gradient).input_gradient(dy, x, others)
         if ctx.needs_weights:

@@ -105,6 +105,15 @@ FAMILIES = {
         cards=(90,),
         dtypes=DTYPES[1:],
     ),
+    "wide": Family(
+        (
+            "convolve wide bottleneck train",
+            "convolve wide bottleneck frozen",
+            "convolve wide 3×3 at stride 2 from 40 to 92 train",
+        ),
+        cards=(90,),
+        dtypes=DTYPES[1:],
+    ),
     "low latency": Family(
         (
             "low_latency 3x3 from 40 to 20 stride 2 SILU frozen",

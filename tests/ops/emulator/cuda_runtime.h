@@ -6,6 +6,7 @@
 
 // Keeps out the real declarations of the functions that are defined below.
 #define __CUDA_RUNTIME_API_H__
+#include <cuda.h>
 #include <driver_types.h>
 #include <math.h>
 #include <setjmp.h>
@@ -19,6 +20,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <vector>
 
 #undef __shared__
@@ -404,3 +406,156 @@ void sum_pixels(float (&c)[96], uint64_t a, uint64_t b) {
   };
   warp_product(c, fill, [&](int channel, int k) { return element<T>(b, k, channel); });
 }
+
+// The instructions of pipeline.cuh.
+template <typename T, bool Transposed, int N>
+void sum_terms(float (&c)[N], uint64_t a, uint64_t b) {
+  using namespace emulator;
+  const auto fill = [&](auto& rows) {
+    for (int i = current % 32; i < 256; i += 32) {
+      rows[i / 16][i % 16] = element<T>(a, current / 32 % 4 * 16 + i / 16, i % 16);
+    }
+  };
+  warp_product(c, fill, [&](int n, int k) {
+    return Transposed ? element<T>(b, k, n) : element<T>(b, n, k);
+  });
+}
+
+template <int Threads>
+void sync_some() {
+  static emulator::Barrier barrier = {Threads};
+  emulator::wait(barrier);
+}
+
+namespace emulator {
+
+// A barrier in shared memory. Its copies arrive only when a thread waits for them.
+struct Rounds {
+  int members, missing, bytes, parity;
+  std::vector<std::function<void()>> copies;
+
+  void count(int arrivals, int more_bytes) {
+    ++progress, missing -= arrivals, bytes += more_bytes;
+    if (missing < 0) fputs("A barrier has too many arrivals.\n", stderr), abort();
+    if (missing == 0 && bytes == 0) missing = members, parity ^= 1;
+  }
+};
+
+static std::map<const uint64_t*, Rounds> rounds;
+
+// What a CUtensorMap holds here. Its elements have 16 bits, and its rows the 128-byte swizzle.
+struct Map {
+  const char* data;
+  int64_t sizes[4], strides[4];
+  int rows, lower[2], upper[2], steps[2];
+
+  Map(int rank, const void* data, const cuuint64_t* sizes, const cuuint64_t* strides, int rows)
+      : data(static_cast<const char*>(data)), sizes{1, 1, 1, 1}, strides{2}, rows(rows) {
+    std::copy(sizes, sizes + rank, this->sizes);
+    std::copy(strides, strides + rank - 1, this->strides + 1);
+  }
+
+  CUresult encode(CUtensorMap* to, bool supported) const {
+    static_assert(sizeof(Map) <= sizeof(CUtensorMap));
+    memcpy(to, this, sizeof(Map));
+    const bool aligned = (uintptr_t(data) | strides[1] | strides[2] | strides[3]) % 16 == 0;
+    return supported && aligned && rows <= 256 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+  }
+
+  // 64 elements from these coordinates on.
+  void copy_row(char* to, int64_t a, int64_t b, int64_t c, int64_t d) const {
+    const bool inside = b >= 0 && b < sizes[1] && c >= 0 && c < sizes[2] && d < sizes[3];
+    for (int i = 0; i < 64; ++i) {
+      unsigned at = shared_address(to) + 2 * i;
+      at ^= (at >> 7 & 7) << 4;
+      const char* from = data + 2 * (a + i) + b * strides[1] + c * strides[2] + d * strides[3];
+      memcpy(shared_memory + at, inside && a + i < sizes[0] ? from : "\0", 2);
+    }
+  }
+};
+
+static CUresult encode_tiled(CUtensorMap* to, CUtensorMapDataType type, cuuint32_t rank, void* data,
+                             const cuuint64_t* sizes, const cuuint64_t* strides,
+                             const cuuint32_t* box, const cuuint32_t*, CUtensorMapInterleave,
+                             CUtensorMapSwizzle swizzle, CUtensorMapL2promotion,
+                             CUtensorMapFloatOOBfill) {
+  const bool usual =
+      type == CU_TENSOR_MAP_DATA_TYPE_UINT16 && swizzle == CU_TENSOR_MAP_SWIZZLE_128B;
+  const Map map(rank, data, sizes, strides, box[2]);
+  return map.encode(to, usual && rank == 3 && box[0] == 64 && box[1] == 1);
+}
+
+static CUresult encode_im2col(CUtensorMap* to, CUtensorMapDataType type, cuuint32_t rank,
+                              void* data, const cuuint64_t* sizes, const cuuint64_t* strides,
+                              const int* lower, const int* upper, cuuint32_t channels,
+                              cuuint32_t pixels, const cuuint32_t* steps, CUtensorMapInterleave,
+                              CUtensorMapSwizzle swizzle, CUtensorMapL2promotion,
+                              CUtensorMapFloatOOBfill) {
+  bool usual = type == CU_TENSOR_MAP_DATA_TYPE_UINT16 && swizzle == CU_TENSOR_MAP_SWIZZLE_128B;
+  Map map(rank, data, sizes, strides, pixels);
+  for (int i = 0; i < 2; ++i) {
+    map.lower[i] = lower[i], map.upper[i] = upper[i], map.steps[i] = steps[i + 1];
+    usual &= lower[i] == int8_t(lower[i]) && upper[i] == int8_t(upper[i]);
+    usual &= lower[i] < map.sizes[i + 1] + upper[i];
+  }
+  return map.encode(to, usual && rank == 4 && channels == 64);
+}
+
+// A copy spoils its target at once, and arrives as late as it may.
+template <typename Fill>
+void copy_rows(void* to, const CUtensorMap* given, uint64_t* barrier, Fill fill) {
+  const Map& map = *reinterpret_cast<const Map*>(given);
+  char* first = static_cast<char*>(to);
+  const int bytes = map.rows * 128;
+  require_shared(first), require_shared(first + bytes - 16);
+  if (shared_address(to) % 1024) fputs("A misaligned tile.\n", stderr), abort();
+  memset(to, 0xff, bytes);
+  rounds.at(barrier).copies.push_back([=]() mutable {
+    for (int row = 0; row < map.rows; ++row) fill(map, first + row * 128, row);
+    rounds.at(barrier).count(0, -bytes);
+  });
+}
+
+}  // namespace emulator
+
+static void* driver_function(const char* name) {
+  if (!strcmp(name, "cuTensorMapEncodeTiled")) return (void*)emulator::encode_tiled;
+  return strcmp(name, "cuTensorMapEncodeIm2col") ? nullptr : (void*)emulator::encode_im2col;
+}
+
+static void start_barrier(uint64_t* barrier, int arrivals) {
+  emulator::rounds[barrier] = {arrivals, arrivals};
+}
+static void arrive(uint64_t* barrier) { emulator::rounds.at(barrier).count(1, 0); }
+static void arrive_and_expect(uint64_t* barrier, int bytes) {
+  emulator::rounds.at(barrier).count(1, bytes);
+}
+
+static void wait_for_round(uint64_t* barrier, int parity) {
+  for (auto& rounds = emulator::rounds.at(barrier); rounds.parity == parity; emulator::yield()) {
+    for (auto& copy : rounds.copies) copy();
+    rounds.copies.clear();
+  }
+  ++emulator::progress;
+}
+
+static void copy_box(void* to, const CUtensorMap* given, uint64_t* barrier, int a, int b, int c) {
+  emulator::copy_rows(to, given, barrier, [=](const emulator::Map& map, char* row, int index) {
+    map.copy_row(row, a, b, c + index, 0);
+  });
+}
+
+// The corners go through the bounding box line by line, and then through the next image's.
+template <typename Pixel>
+void copy_tap(void* to, const CUtensorMap* given, uint64_t* barrier, int channel, Pixel at,
+              uint16_t down, uint16_t across) {
+  emulator::copy_rows(to, given, barrier, [=](const emulator::Map& map, char* row, int) mutable {
+    map.copy_row(row, channel, at.x + across, at.y + down, at.image);
+    if ((at.x += map.steps[0]) < map.sizes[1] + map.upper[0]) return;
+    at.x = map.lower[0];
+    if ((at.y += map.steps[1]) >= map.sizes[2] + map.upper[1]) at.y = map.lower[1], ++at.image;
+  });
+}
+
+template <typename... Place>
+void prefetch(Place...) {}

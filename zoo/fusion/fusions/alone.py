@@ -15,7 +15,7 @@ class Alone(Step):
 
     #: Whether its one reader applies the norm and activation.
     pending: bool = False
-    #: Whether its one reader is a 1×1 convolution, which can mask the gradient of a ReLU.
+    #: Whether its one reader is a dense convolution, which may mask the gradient of a ReLU.
     leaves_mask: bool = False
     #: For a depthwise layer, the 1×1 that alone reads it in inference, and may compute it.
     reader: Chain | None = None
@@ -57,7 +57,7 @@ def match(op: Op, matching: Matching) -> None:
     reader = matching.following(op)
     reader = reader if reader and reader.ops[0] in matching.claimed else None
     pending = reader is not None and _hands_over(chain, reader)
-    leaves_mask = reader is not None and reader.pointwise and chain.rectifies and not pending
+    leaves_mask = reader is not None and _is_dense(reader) and chain.rectifies and not pending
     reader = reader if reader and _defers(chain, reader) else None
     step = Alone((chain,), pending=pending, leaves_mask=leaves_mask, reader=reader)
     matching.leave(chain.norm or chain.ops[0], step)
@@ -70,11 +70,15 @@ def _defers(chain: Chain, reader: Chain) -> bool:
     return separable and reader.infers and chain.infers and not chain.pinned
 
 
+def _is_dense(reader: Chain) -> bool:
+    return reader.conv is not None and not reader.depthwise
+
+
 def _hands_over(chain: Chain, reader: Chain) -> bool:
     if chain.pinned:
         return False
     if reader.depthwise:
         return not reader.depthwise_7x7
     fixed = chain.depthwise and not chain.trains
-    takes = reader.pointwise and chain.activated_by.masked
+    takes = (reader.pointwise or (_is_dense(reader) and chain.trains)) and chain.activated_by.masked
     return takes and not (chain.rectifies or reader.rectifies or fixed)

@@ -1,0 +1,152 @@
+"""A wide convolution of a value whose norm is pending, as one step of the backward pass.
+
+The kernel of the input's gradient masks it, and takes the sums that the input's norm needs. A 1×1
+may also finish a residual sum, or the gradient behind its result's norm, while loading it.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from zoo.ops.conv import dense, packing, spatial, wide
+from zoo.ops.conv.choose import Engine, Route
+from zoo.ops.conv.packing import Filters, Layout
+from zoo.ops.conv.patches import Patches
+from zoo.ops.image.activation import Activation
+from zoo.ops.image.layout import new_images, pad_channels, pixels, require_like
+from zoo.ops.image.norm import (
+    Spans,
+    coefficients,
+    dx_terms_from,
+    learned,
+    new_dx_terms,
+    parameter_gradients,
+    parameters_of,
+    spans_of,
+)
+from zoo.ops.image.norm_act import finish_gradient, forward_kernel, new_mask
+from zoo.ops.image.pending import Norm, Pending
+from zoo.ops.runtime import side_stream
+from zoo.ops.runtime.autograd import first_order
+
+
+def convolve(route: Route, source: Pending, filters: Filters, norms: tuple[Norm, ...]) -> Pending:
+    """`norms(conv(source))`, where norms train on both sides."""
+    filters.require_input(source.x)
+    value = source.for_kernels()
+    x, addend = value.x, None if value.addend is None else pad_channels(value.addend)
+    require_like(x, x.shape, residual=addend)
+    weights, join = side_stream.awaited(filters.weights)
+    call = _Call(
+        route,
+        filters.layout(x.shape[1], Patches()),
+        (filters.stride[0], filters.padding[0]),
+        spans_of([value]),
+        value.activation,
+        source.shared,
+        join,
+    )
+    y, sums, dx_terms, settled = _BetweenNorms.apply(
+        call, x, value.dx_terms, addend, coefficients([value]), *parameters_of([value]), *weights
+    )
+    return Pending(y, filters.outputs, norms, sums=sums, dx_terms=dx_terms, source=settled)
+
+
+class _Call(NamedTuple):
+    route: Route
+    layout: Layout
+    #: The stride and the padding.
+    geometry: tuple[int, int]
+    #: Of the input's norms.
+    spans: Spans
+    activation: Activation
+    #: Whether the input has later readers, who get it as the last result.
+    shares_input: bool
+    #: Where the weights' gradients wait for the second stream.
+    join: Node | None
+
+
+def _weight_gradients(
+    call: _Call, dy: Tensor, x: Tensor, packed: Tensor, weights: list[Tensor]
+) -> list[Tensor]:
+    gradients, engine = [torch.empty_like(weight) for weight in weights], call.route.weight_gradient
+    stride, padding = call.geometry
+    library = dense.Dense(packed, [stride] * 2, [padding] * 2, engine is Engine.CUBLAS)
+    product = spatial.weight_sums if engine is Engine.SPATIAL else library.weight_gradient
+
+    def fill() -> None:
+        packing.unpack(product(dy, x), gradients, call.layout, x.dtype)
+
+    side_stream.run(fill, [dy, x, packed, *gradients], call.join)
+    return gradients
+
+
+class _BetweenNorms(torch.autograd.Function):
+    """Its last arguments are the parameters of the input's norms, and then the weights."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        call: _Call,
+        x: Tensor,
+        dx_terms: Tensor | None,
+        addend: Tensor | None,
+        affine: Tensor,
+        *parameters: Any,
+    ) -> tuple[Tensor | None, ...]:
+        count, passes = 2 * len(call.spans.starts), call.route.wide
+        weights = parameters[count:]
+        packed = packing.pack(weights, call.layout, x).weight
+        settled, mask = new_images(x), new_mask(x, x.shape[1])
+        if passes.finishes_input and addend is not None and call.activation is Activation.RELU:
+            fields = {"second": addend, "finished": settled, "finished_mask": mask}
+            y, sums = wide.convolve(x, packed, *call.geometry, True, x_affine=affine, **fields)
+        else:
+            forward_kernel(
+                x.dtype,
+                x=[x],
+                y=[settled],
+                addend=addend,
+                affine=affine,
+                mask=mask,
+                rows=pixels(x),
+                activations=[call.activation.value],
+            )
+            y, sums = wide.convolve(settled, packed, *call.geometry, True)
+        ctx.call, ctx.learned, ctx.shape = call, learned(parameters[:count]), y.shape
+        ctx.hands_dx_terms, ctx.adds = dx_terms is not None, addend is not None
+        listens = passes.finishes_gradient
+        ctx.save_for_backward(x, y if listens else None, settled, mask, packed, affine, *weights)
+        ctx.mark_non_differentiable(sums)
+        ctx.set_materialize_grads(False)
+        return y, sums, new_dx_terms(y) if listens else None, settled if call.shares_input else None
+
+    @staticmethod
+    @first_order
+    def backward(
+        ctx: Any, dy: Tensor | None, _: None, output_dx_terms: Tensor | None, others: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        x, y, settled, mask, packed, affine, *weights = ctx.saved_tensors
+        call, fields = ctx.call, {"behind": x, "mask": mask, "affine": affine}
+        given = x.new_zeros(ctx.shape) if dy is None else dy
+        dz = given = given.contiguous(memory_format=torch.channels_last)
+        if output_dx_terms is not None:
+            dz = new_images(y)
+            fields |= {"second": y, "dx_terms": output_dx_terms, "finished": dz}
+        masked, sums = wide.input_gradient(given, x, packed, *call.geometry, others, **fields)
+        gradients: list[Any] = [None] * len(weights)
+        if dy is not None and any(learned(weights)):
+            gradients = _weight_gradients(call, dz, settled, packed, weights)
+        assert sums is not None
+        dx_terms = dx_terms_from(sums, affine, call.spans)
+        return (
+            None,
+            masked if ctx.hands_dx_terms else finish_gradient(masked, x, dx_terms, affine),
+            dx_terms if ctx.hands_dx_terms else None,
+            masked if ctx.adds else None,
+            None,
+            *parameter_gradients(dx_terms, call.spans, ctx.learned),
+            *gradients,
+        )

@@ -1,0 +1,503 @@
+// A dense convolution or its input's gradient, as a product of matrices that are never formed, with
+// the norms' work on both sides of it. Each tensor passes through device memory once.
+//
+// A block keeps `Width` of y's channels, and takes every gridDim.y-th tile of 192 pixels. Its warps
+// have three jobs, which go on at the same time:
+//
+// - One thread has the copy engine fill a ring of stages, each with 64 channels of one tap.
+// - Three warpgroups multiply 64 pixels each, and round their results into shared memory.
+// - Six warps take the results from there. A thread keeps 8 channels, adds to them, masks them,
+//   stores them, and takes the sums that a norm needs. In a 1×1 they may also finish each stage's
+//   input before it is multiplied, and store that.
+//
+// A gradient at stride 2 is four convolutions, one for each place in a square of four pixels.
+#include "pipeline.cuh"
+#include "warpgroup.cuh"
+
+namespace zoo {
+
+struct WideParams {
+  RowsIn x;
+  // With these the input is relu(scale·x + shift + second), or scale·x + slope·second + offset.
+  RowsIn second;
+  const float* x_affine;
+  const float* dx_terms;
+  RowsOut finished;
+  uint8_t* finished_mask;
+  RowsOut y;
+  const void* weight;   // (y.channels, size, size, x.channels), with those swapped if `backward`.
+  const void* bias;     // With it comes a ReLU.
+  RowsIn addend;        // It may be y itself.
+  RowsIn behind;        // A ReLU's result, which masks y. With `sums`, the input of a norm.
+  const uint8_t* mask;  // These two go with that norm.
+  const float* affine;
+  double* sums;  // The moments of y, or if `backward` the sums of y and y·(behind − mean).
+  int images;
+  int x_height;
+  int x_width;
+  int y_height;
+  int y_width;
+  int size;
+  int stride;
+  int padding;
+  int tile_width;
+  int partials;
+  bool backward;
+};
+
+constexpr int kHeight = 192, kMultipliers = 3 * kGroup, kStorers = kHeight;
+constexpr int kBlock = kMultipliers + kStorers + kWarp;
+// Only this width can finish its input.
+constexpr int kWidest = 128;
+constexpr unsigned kNoRow = ~0u;
+
+// The windows on x. Each gives a square of y's pixels, whose side is `places`.
+struct Geometry {
+  CUtensorMap x, weight;
+  Windows windows;
+  int places, tiles;
+};
+
+template <typename T, int Width>
+struct Shared {
+  static constexpr int kSquares = ceil_div(Width, kDepth), kStages = kSquares == 1 ? 6 : 4;
+
+  struct Stage {
+    char inputs[kHeight * kPixelBytes], weights[kSquares][kSquareBytes];
+  };
+  // The 16 bytes at its end also keep eight lines out of each other's banks.
+  struct Line {
+    T values[Width];
+    unsigned row, unused[3];
+  };
+
+  Stage stages[kStages];
+  Line lines[kHeight];
+  float biases[Width];
+  Barrier filled[kStages], finished[kStages], emptied[kStages], rounded, stored;
+};
+
+template <int Stages>
+struct Ring {
+  int stage = 0, parity = 0;
+
+  __device__ __forceinline__ void advance() {
+    if (++stage == Stages) stage = 0, parity ^= 1;
+  }
+};
+
+__device__ __forceinline__ void arrive_as_warp(Barrier* barrier) {
+  __syncwarp();
+  if (threadIdx.x % kWarp == 0) arrive(barrier);
+}
+
+// Calls `body(top, down, across)` for each of the block's tiles and each place in the square. It
+// starts with the last pixels, which the kernel before left in the L2 cache.
+template <typename Body>
+__device__ __forceinline__ void for_each_tile(const Geometry& g, Body body) {
+  for (int tile = g.tiles - 1 - blockIdx.y; tile >= 0; tile -= gridDim.y) {
+#pragma unroll 1
+    for (int place = 0; place < g.places * g.places; ++place) {
+      body(unsigned(tile) * kHeight, place / 2, place % 2);
+    }
+  }
+}
+
+// Along one side of the filter, every `places`-th tap from the first reaches a place. In the window
+// they start at `offset`, and go backwards in a gradient.
+template <bool Backward>
+struct Taps {
+  int first = 0, count, offset = 0;
+
+  __device__ __forceinline__ Taps(const WideParams& p, const Geometry& g, int place)
+      : count(p.size) {
+    if (!Backward) return;
+    const int halves = g.places - 1;
+    first = (place + p.padding) & halves;
+    count = (p.size - first + halves) >> halves;
+    offset = ((place + p.padding) >> halves) - g.windows.first;
+  }
+
+  __device__ __forceinline__ int at(int i) const { return Backward ? offset - i : i; }
+};
+
+// The row of y that a window gives at a place.
+__device__ __forceinline__ unsigned row_of(const WideParams& p, const Geometry& g, unsigned window,
+                                           int down, int across) {
+  if (window >= p.images * g.windows.height * g.windows.width) return kNoRow;
+  if (g.places == 1) return window;
+  const Pixel at = pixel_at(window, g.windows.height, g.windows.width);
+  const int y = 2 * at.y + down, x = 2 * at.x + across;
+  return y < p.y_height && x < p.y_width ? (at.image * p.y_height + y) * p.y_width + x : kNoRow;
+}
+
+template <bool Backward, typename T, int Width>
+__device__ __forceinline__ void copy_stages(const WideParams& p, const Geometry& g,
+                                            Shared<T, Width>& shared) {
+  using Memory = Shared<T, Width>;
+  constexpr int kWeightBytes = Backward ? Memory::kSquares * kSquareBytes : Width * kPixelBytes;
+  const int left = blockIdx.x * Width, apart = Backward ? g.places : 1;
+  // Where each stage always has the same part of the weight, that is copied once.
+  const bool stays = p.size == 1 && Memory::kStages % ceil_div(p.x.channels, kDepth) == 0;
+  int weights_left = stays ? Memory::kStages : INT32_MAX;
+  Ring<Memory::kStages> ring;
+  for_each_tile(g, [&](unsigned top, int down, int across) {
+    Pixel corner = pixel_at(top, g.windows.height, g.windows.width);
+    corner.y = g.windows.first + corner.y * g.windows.stride;
+    corner.x = g.windows.first + corner.x * g.windows.stride;
+    const Taps<Backward> rows(p, g, down), columns(p, g, across);
+    const auto copy = [&](int channel, int i, int j) {
+      auto& stage = shared.stages[ring.stage];
+      Barrier* filled = shared.filled + ring.stage;
+      const int tap = (rows.first + i * apart) * p.size + columns.first + j * apart;
+      const bool weighs = weights_left-- > 0;
+      wait_for_round(shared.emptied + ring.stage, ring.parity ^ 1);
+      arrive_and_expect(filled, sizeof(stage.inputs) + weighs * kWeightBytes);
+      copy_tap(stage.inputs, &g.x, filled, channel, corner, rows.at(i), columns.at(j));
+      ring.advance();
+      if (weighs && !Backward) copy_box(stage.weights, &g.weight, filled, channel, tap, left);
+#pragma unroll
+      for (int k = 0; weighs && Backward && k < Memory::kSquares; ++k) {
+        copy_box(stage.weights[k], &g.weight, filled, left + k * kDepth, tap, channel);
+      }
+    };
+#pragma unroll 1
+    for (int channel = 0; channel < p.x.channels; channel += kDepth) {
+#pragma unroll 1
+      for (int i = 0; i < rows.count; ++i) {
+#pragma unroll 1
+        for (int j = 0; j < columns.count; ++j) copy(channel, i, j);
+      }
+    }
+  });
+}
+
+template <bool Backward, typename T, int Width>
+__device__ __forceinline__ void multiply(const WideParams& p, const Geometry& g,
+                                         Shared<T, Width>& shared, int warp) {
+  using Memory = Shared<T, Width>;
+  // In units of 16 bytes: from one stage to the next, and from 16 terms to the next.
+  constexpr int kStageStep = sizeof(typename Memory::Stage) / 16;
+  constexpr int kInputStep = sizeof(T), kWeightStep = Backward ? kPixelBytes : kInputStep;
+  const unsigned inputs = (shared_address(shared.stages[0].inputs) + warp / 4 * kSquareBytes) / 16;
+  const unsigned weights = shared_address(shared.stages[0].weights) / 16;
+  const int lane = threadIdx.x % kWarp;
+  Barrier* ready = p.second.data ? shared.finished : shared.filled;
+  Ring<Memory::kStages> ring;
+  int parity = 0;
+  for_each_tile(g, [&](unsigned top, int down, int across) {
+    float sums[Width / 2];
+#pragma unroll
+    for (int i = 0; i < Width / 2; ++i) sums[i] = shared.biases[i / 4 * 8 + lane % 4 * 2 + i % 2];
+    const auto add_stages = [&](int count, auto terms) {
+#pragma unroll 1
+      for (int i = 0; i < count; ++i, ring.advance()) {
+        const unsigned a = inputs + ring.stage * kStageStep, b = weights + ring.stage * kStageStep;
+        wait_for_round(ready + ring.stage, ring.parity);
+        pin(sums);
+        begin_products();
+#pragma unroll
+        for (int k = 0; k < decltype(terms)::value / 16; ++k) {
+          sum_terms<T, Backward>(sums, tile_operand(a + k * kInputStep),
+                                 tile_operand(b + k * kWeightStep));
+        }
+        commit_products();
+        wait_for_products<0>();
+        pin(sums);
+        if (lane == 0) arrive(shared.emptied + ring.stage);
+      }
+    };
+    const int taps = Taps<Backward>(p, g, down).count * Taps<Backward>(p, g, across).count;
+    const int halves = ceil_div(p.x.channels, kDepth / 2);
+    add_stages(halves / 2 * taps, std::integral_constant<int, kDepth>{});
+    add_stages(halves % 2 * taps, std::integral_constant<int, kDepth / 2>{});
+
+    const unsigned row = row_of(p, g, top + 16 * warp + lane % 16, down, across);
+    auto* lines = shared.lines + 16 * warp;
+    wait_for_round(&shared.stored, parity ^= 1);
+    if (lane < 16) lines[lane].row = row;
+#pragma unroll
+    for (int i = 0; i < Width / 2; i += 2) {
+      T* to = lines[lane / 4 + i % 4 * 4].values + i / 4 * 8 + lane % 4 * 2;
+      Pack<T, 2>::round({sums[i], sums[i + 1]}).store(to);
+    }
+    arrive_as_warp(&shared.rounded);
+  });
+}
+
+// What is done with the results besides storing them.
+enum class Work { kMoments, kBackwardSums, kClamps };
+
+__device__ __forceinline__ unsigned storer() { return threadIdx.x - kMultipliers; }
+
+// A bit for each value of a ReLU's result, which is set where the gradient passes.
+template <typename T>
+__device__ __forceinline__ uint8_t mask_of(const Vector<T>& values) {
+  const Vector<T> bits = {{0x20001, 0x80004, 0x200010, 0x800040}};
+  const auto open = Clamp<T>(kRelu).gradient(bits, values);
+  const unsigned both = open.word[0] | open.word[1] | open.word[2] | open.word[3];
+  return both | both >> 16;
+}
+
+// Finishes the input of each of a tile's stages in place. The columns of blocks take turns to store
+// it. Each thread's pieces of the second term come two stages ahead, through the idle lines.
+template <bool Backward, typename T, int Width, int Stages>
+__device__ __forceinline__ void finish_inputs(const WideParams& p, Shared<T, Width>& shared,
+                                              Ring<Stages>& ring, unsigned top) {
+  constexpr int kStep = kStorers / 8, kPieces = kHeight / kStep;
+  using Pieces = Vector<T>[kPieces][kStorers];
+  static_assert(2 * sizeof(Pieces) <= sizeof(shared.lines));
+  const auto seconds = reinterpret_cast<Pieces*>(shared.lines);
+  const unsigned line = storer() / 8, number = storer() % 8, channels = p.x.channels;
+  const unsigned first = top + line, rows = p.images * p.x_height * p.x_width;
+  const int count = first < rows ? min(ceil_div(rows - first, kStep), unsigned{kPieces}) : 0;
+  const auto fetch = [&](int chunk) {
+    const auto second = column<T>(p.second, chunk * kDepth + number * kLanes);
+    const T* from = second.data + uint64_t{first} * second.pitch;
+#pragma unroll 2
+    for (int i = 0; second.data && i < count; ++i, from = ahead(from, kStep * second.pitch)) {
+      copy_async(&seconds[chunk % 2][i][storer()], from, true);
+    }
+    commit_copies();
+  };
+  sync_some<kStorers>();
+  fetch(0), fetch(1);
+#pragma unroll 1
+  for (unsigned chunk = 0; chunk * kDepth < channels; ++chunk, ring.advance()) {
+    const unsigned channel = chunk * kDepth + number * kLanes;
+    const bool inside = channel < channels;
+    const float* table = (Backward ? p.dx_terms : p.x_affine) + (inside ? channel : 0);
+    const auto scale =
+        Vector<float>::load(table + (Backward ? +kGradientScale : kScale) * channels);
+    const auto shift = Vector<float>::load(table + (Backward ? +kOffset : kShift) * channels);
+    const auto slope = Backward ? Vector<float>::load(table + kSlope * channels) : Vector<float>{};
+    const auto pieces = reinterpret_cast<Vector<T>(*)[kStorers]>(shared.stages[ring.stage].inputs +
+                                                                 piece_at(line, number));
+    wait_for_round(shared.filled + ring.stage, ring.parity);
+    wait_group<1>();
+#pragma unroll 1
+    for (int i = 0; inside && i < kPieces; i += 2) {
+      const Vector<T> xs[] = {*pieces[i], *pieces[i + 1]};
+      const Vector<T> others[] = {seconds[chunk % 2][i][storer()],
+                                  seconds[chunk % 2][i + 1][storer()]};
+#pragma unroll
+      for (int u = 0; u < 2; ++u) {
+        float values[kLanes];
+#pragma unroll
+        for (int k = 0; k < kLanes; ++k) {
+          const float normed = fmaf(xs[u][k], scale[k], shift[k]);
+          values[k] = Backward ? fmaf(others[u][k], slope[k], normed) : normed + others[u][k];
+        }
+        const auto result = Vector<T>::round(values);
+        if (i + u < count) *pieces[i + u] = Backward ? result : Clamp<T>(kRelu)(result);
+      }
+    }
+    // This waits for earlier stores, so those to device memory come after it.
+    publish_copies();
+    arrive_as_warp(shared.finished + ring.stage);
+    fetch(chunk + 2);
+    if (inside && chunk % gridDim.x == blockIdx.x) {
+      const auto finished = column<T>(p.finished, channel);
+#pragma unroll 2
+      for (int i = 0; i < count; ++i) {
+        const unsigned row = first + i * kStep;
+        const Vector<T> result = *pieces[i];
+        finished.store(row, result);
+        if (Backward) continue;
+        p.finished_mask[uint64_t{row} * (channels / kLanes) + channel / kLanes] =
+            mask_of<T>(result);
+      }
+    }
+    arrive_as_warp(shared.emptied + ring.stage);
+  }
+}
+
+// Asks for what the stores of a row will read, while that is still being multiplied.
+template <typename T, int Width>
+__device__ __forceinline__ void prefetch_row(const WideParams& p, uint64_t row) {
+  if (row == kNoRow) return;
+  const int left = blockIdx.x * Width, bytes = min(Width, p.y.channels - left) * sizeof(T);
+  const auto ask = [&](const RowsIn& rows) {
+    if (rows.data) prefetch(static_cast<const T*>(rows.data) + row * rows.pitch + left, bytes);
+  };
+  ask(p.addend), ask(p.behind);
+  if (p.mask) prefetch(p.mask + (row * p.y.channels + left) / kLanes);
+}
+
+// The values whose bits are set.
+template <typename T>
+__device__ __forceinline__ Vector<T> masked(Vector<T> values, unsigned mask) {
+#pragma unroll
+  for (int i = 0; i < values.kWords; ++i) {
+    values.word[i] &= (mask * 0x8001 >> 2 * i & 0x10001) * 0xffff;
+  }
+  return values;
+}
+
+template <Work W, bool Finishes = false, typename T, int Width>
+__device__ __forceinline__ void store_results(const WideParams& p, const Geometry& g,
+                                              Shared<T, Width>& shared) {
+  constexpr int kColumns = Width / kLanes, kStep = kStorers / kColumns;
+  // So many rows' loads are on their way at once.
+  constexpr int kBatch = 4;
+  static_assert(kHeight % (kBatch * kStep) == 0);
+  const int own = storer() % kColumns * kLanes, channel = blockIdx.x * Width + own;
+  const bool works = channel < p.y.channels;
+  const auto y = column<T>(p.y, channel);
+  const auto addend = column<T>(p.addend, channel), behind = column<T>(p.behind, channel);
+  const unsigned mask_pitch = p.y.channels / kLanes;
+  Moments moments[kLanes];
+  float sums[kLanes] = {}, products[kLanes] = {};
+  int count = 0, parity = 1;
+  Ring<Shared<T, Width>::kStages> ring;
+
+  const auto store_batch = [&](int first, const Vector<float>& mean) {
+    unsigned rows[kBatch], masks[kBatch];
+    Vector<T> values[kBatch], addends[kBatch], behinds[kBatch];
+    const auto result = [&](int u) {
+      return Vector<T>::load(shared.lines[first + u * kStep].values + own);
+    };
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) {
+      const unsigned row = rows[u] = shared.lines[first + u * kStep].row;
+      if (W == Work::kMoments) {
+        values[u] = result(u);
+        continue;
+      }
+      addends[u] = addend.load_or_zero(row, kNoRow), behinds[u] = behind.load_or_zero(row, kNoRow);
+      if (W == Work::kClamps) continue;
+      masks[u] =
+          row == kNoRow ? 0 : p.mask[uint64_t{row} * mask_pitch + unsigned(channel) / kLanes];
+    }
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) {
+      const bool real = rows[u] != kNoRow;
+      const auto add = [](auto a, auto b) { return __hadd2(a, b); };
+      auto v = W == Work::kMoments ? values[u] : by_pairs(result(u), addends[u], add);
+      if (W == Work::kBackwardSums) v = masked<T>(v, masks[u]);
+      if (W == Work::kClamps && p.behind.data) v = Clamp<T>(kRelu).gradient(v, behinds[u]);
+      if (W == Work::kClamps && p.bias) v = Clamp<T>(kRelu)(v);
+      if (real) y.store(rows[u], v);
+#pragma unroll
+      for (int k = 0; k < kLanes; ++k) {
+        if (W == Work::kMoments && u == 0 && count == 0) moments[k].origin = v[k];
+        if (W == Work::kMoments && real) moments[k].add(v[k]);
+        if (W == Work::kBackwardSums) {
+          sums[k] += v[k], products[k] = fmaf(v[k], behinds[u][k] - mean[k], products[k]);
+        }
+      }
+      count += real;
+    }
+  };
+
+  for_each_tile(g, [&](unsigned top, int down, int across) {
+    if constexpr (Finishes) finish_inputs<W == Work::kBackwardSums>(p, shared, ring, top);
+    if (W != Work::kMoments) {
+      prefetch_row<T, Width>(p, row_of(p, g, top + storer(), down, across));
+    }
+    const auto mean = coefficients(works ? p.affine : nullptr, kMean, p.y.channels, channel);
+    wait_for_round(&shared.rounded, parity ^= 1);
+#pragma unroll 1
+    for (int first = storer() / kColumns; works && first < kHeight; first += kBatch * kStep) {
+      store_batch(first, mean);
+    }
+    arrive_as_warp(&shared.stored);
+  });
+  if (W == Work::kClamps) return;
+
+  // The threads that share a column add their sums in a fixed order, where the stages were.
+  const auto terms = reinterpret_cast<double (*)[kStorers + 1]>(shared.stages);
+  sync_some<kStorers>();
+#pragma unroll
+  for (int k = 0; k < kLanes; ++k) {
+    terms[k][storer()] = W == Work::kMoments ? moments[k].first(count) : sums[k];
+    terms[kLanes + k][storer()] = W == Work::kMoments ? moments[k].second(count) : products[k];
+  }
+  sync_some<kStorers>();
+  for (int i = storer(); i < 2 * Width; i += kStorers) {
+    const int which = i / Width, c = i % Width, target = blockIdx.x * Width + c;
+    double total = 0;
+#pragma unroll
+    for (int j = 0; j < kStep; ++j) {
+      total += terms[which * kLanes + c % kLanes][j * kColumns + c / kLanes];
+    }
+    if (target < p.y.channels) p.sums[(blockIdx.y * 2 + which) * p.y.channels + target] = total;
+  }
+}
+
+template <typename T, int Width>
+__global__ void __launch_bounds__(kBlock, 1)
+    wide_kernel(const __grid_constant__ WideParams p, const __grid_constant__ Geometry g) {
+  if (!has_warpgroups()) return __trap();
+  auto& shared = *reinterpret_cast<Shared<T, Width>*>(pixel_memory());
+  if (threadIdx.x == 0) {
+    for (int i = 0; i < shared.kStages; ++i) {
+      start_barrier(shared.filled + i, 1);
+      start_barrier(shared.finished + i, kStorers / kWarp);
+      start_barrier(shared.emptied + i, (kMultipliers + (p.second.data ? kStorers : 0)) / kWarp);
+    }
+    start_barrier(&shared.rounded, kMultipliers / kWarp);
+    start_barrier(&shared.stored, kStorers / kWarp);
+    publish_copies();
+  }
+  await_inputs();
+  if (threadIdx.x < Width) {
+    const int channel = blockIdx.x * Width + threadIdx.x;
+    const T* bias = channel < p.y.channels ? static_cast<const T*>(p.bias) : nullptr;
+    shared.biases[threadIdx.x] = bias ? float(bias[channel]) : 0.f;
+  }
+  __syncthreads();
+
+  // The exchange tells the compiler that a warp's threads stay together.
+  const int warp = __shfl_sync(~0u, threadIdx.x / kWarp, 0);
+  if (warp < kMultipliers / kWarp) {
+    p.backward ? multiply<true>(p, g, shared, warp) : multiply<false>(p, g, shared, warp);
+  } else if (warp == kBlock / kWarp - 1) {
+    if (threadIdx.x % kWarp) return;
+    p.backward ? copy_stages<true>(p, g, shared) : copy_stages<false>(p, g, shared);
+  } else if (!p.sums) {
+    store_results<Work::kClamps>(p, g, shared);
+  } else if (Width == kWidest && p.second.data) {
+    p.backward ? store_results<Work::kBackwardSums, Width == kWidest>(p, g, shared)
+               : store_results<Work::kMoments, Width == kWidest>(p, g, shared);
+  } else {
+    p.backward ? store_results<Work::kBackwardSums>(p, g, shared)
+               : store_results<Work::kMoments>(p, g, shared);
+  }
+}
+
+template <typename T, int Width>
+void launch_if_chosen(const WideParams& p, const Context& context) {
+  if (p.tile_width != Width || (p.second.data && (Width != kWidest || !p.sums))) return;
+  Geometry g = {};
+  g.places = p.backward ? p.stride : 1;
+  g.windows = {p.images, ceil_div(p.y_height, g.places), ceil_div(p.y_width, g.places),
+               p.backward ? -((p.size - 1 - p.padding) / p.stride) : -p.padding,
+               p.backward ? 1 : p.stride};
+  g.tiles = ceil_div(p.images * g.windows.height * g.windows.width, kHeight);
+  const int taps = p.size * p.size;
+  const bool mapped =
+      map_windows(&g.x, p.x, p.x_height, p.x_width, g.windows, kHeight) &&
+      (p.backward ? map_weight(&g.weight, p.weight, p.x.channels, taps, p.y.channels, kDepth)
+                  : map_weight(&g.weight, p.weight, p.y.channels, taps, p.x.channels, Width));
+  refusal = mapped ? nullptr : "the driver refused to describe a tensor to the copy engine";
+  if (!mapped) return;
+  launch_with_memory(wide_kernel<T, Width>, dim3(ceil_div(p.y.channels, Width), p.partials), kBlock,
+                     kPatternBytes + sizeof(Shared<T, Width>), context, p, g);
+}
+
+template <typename T>
+void wide_convolution(const WideParams& p, const Context& context) {
+  if constexpr (sizeof(T) == 2) {
+    refusal = "there is no such tile";
+    launch_if_chosen<T, 64>(p, context);
+    launch_if_chosen<T, 96>(p, context);
+    launch_if_chosen<T, 128>(p, context);
+  } else {
+    refusal = kNeeds16Bits;
+  }
+}
+
+ZOO_KERNEL(wide_convolution, WideParams)
+
+}  // namespace zoo
