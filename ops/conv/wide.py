@@ -15,8 +15,8 @@ _kernel = Kernel("wide_convolution", "wide_convolution")
 
 # These mirror the kernel, which counts pixels in 31 bits. Its widest tile can finish an input.
 _HEIGHT, _WIDTHS, _MOST_PIXELS, _LARGEST_FILTER = 192, (128, 96, 64), 1 << 30, 7
-#: With fewer tiles than this for each multiprocessor, the libraries' smaller ones are faster.
-FEWEST_TILES = 0.7
+#: With fewer tiles than this, the libraries' smaller ones are faster.
+FEWEST_TILES = 96
 
 
 class Passes(NamedTuple):
@@ -39,7 +39,7 @@ def passes(layer: tiles.Layer, filters: Filters) -> Passes:
         return Passes()
     if min(x.shape[2:]) + 2 * padding[0] < size[0]:
         return Passes()
-    rows, fewest = pixels(x) // stride[0] ** 2, FEWEST_TILES * multiprocessors(x.device)
+    rows, fewest = pixels(x) // stride[0] ** 2, FEWEST_TILES
     result, gradient = [_count(rows, _HEIGHT) * _count(n, 64) >= fewest for n in (outputs, inputs)]
     narrows, widens = [
         filters.pointwise and a >= 2 * b for a, b in ((inputs, outputs), (outputs, inputs))

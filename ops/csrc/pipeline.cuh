@@ -75,6 +75,10 @@ __device__ __forceinline__ void prefetch(const void* from, int bytes) {
   ZOO_HOPPER("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
+__device__ __forceinline__ void prefetch_map(const CUtensorMap* map) {
+  ZOO_HOPPER("prefetch.tensormap [%0];" ::"l"(map));
+}
+
 #define ZOO_16(i) ZOO_12(i), ZOO_4(i + 12)
 #define ZOO_SUMS_64 ZOO_16(0), ZOO_16(16)
 #define ZOO_SUMS_96 ZOO_SUMS_64, ZOO_16(32)

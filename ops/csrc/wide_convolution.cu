@@ -431,6 +431,7 @@ __global__ void __launch_bounds__(kBlock, 1)
   if (!has_warpgroups()) return __trap();
   auto& shared = *reinterpret_cast<Shared<T, Width>*>(pixel_memory());
   if (threadIdx.x == 0) {
+    prefetch_map(&g.x), prefetch_map(&g.weight);
     for (int i = 0; i < shared.kStages; ++i) {
       start_barrier(shared.filled + i, 1);
       start_barrier(shared.finished + i, kStorers / kWarp);
