@@ -5,7 +5,7 @@ from unittest.mock import patch
 from torch import Tensor
 
 from zoo.ops.checks.harness import Case
-from zoo.ops.checks.images import RELU, Shape, normed
+from zoo.ops.checks.images import RELU, Body, Shape, normed
 from zoo.ops.conv import wide
 from zoo.ops.conv.convolution import Folded, convolve, convolve_relu
 from zoo.ops.conv.packing import Filters
@@ -14,45 +14,56 @@ from zoo.ops.image.norm_act import settle
 from zoo.ops.image.pending import Norm, Pending
 
 
-def _layer(
-    x: Pending, weight: Tensor, norm: Norm, shortcut: Tensor | None = None, stride: int = 1
-) -> Pending:
-    filters = Filters((weight,), (stride, stride), (weight.shape[2] // 2,) * 2)
-    if norm.training:
-        return convolve(x, filters, (norm,))._replace(activation=RELU, addend=shortcut)
-    return convolve_relu(Folded(x, filters, norm), shortcut=shortcut, leaves_mask=True)
+_any_batch = patch.object(wide, "ANY_BATCH", True)
 
 
-def bottleneck_case(narrow: int, broad: int, size: Shape, mode: str) -> Case:
-    """The end of a ResNet's block, and the start of the next, which shares the residual sum."""
-
-    @patch.object(wide, "FEWEST_TILES", 0)
-    def body(x: Tensor, shortcut: Tensor, w1: Tensor, w2: Tensor, *norms: Norm) -> list[Tensor]:
-        y = Pending(x, narrow, norms[:1], RELU)
-        y = _layer(_layer(y, w1, norms[1], shortcut)._replace(shared=True), w2, norms[2])
-        assert y.source is not None
-        return [trim_channels(settle(y), narrow).clone(), trim_channels(y.source, broad).clone()]
-
-    shapes = [(2, narrow, *size), (2, broad, *size)]
-    weights = [(broad, narrow, 1, 1), (narrow, broad, 1, 1)]
-    return normed("convolve wide bottleneck", body, shapes, (narrow, broad, narrow), mode, weights)
+def _filters(weight: Tensor, stride: int = 1) -> Filters:
+    return Filters((weight,), (stride, stride), (weight.shape[2] // 2,) * 2)
 
 
-def strided_case(inputs: int, outputs: int, size: Shape) -> Case:
-    @patch.object(wide, "FEWEST_TILES", 0)
-    def body(x: Tensor, weight: Tensor, first: Norm, second: Norm) -> Tensor:
-        y = _layer(Pending(x, inputs, (first,), RELU), weight, second, stride=2)
-        return trim_channels(settle(y), outputs)
-
-    name, weights = (
-        f"convolve wide 3×3 at stride 2 from {inputs} to {outputs}",
-        [(outputs, inputs, 3, 3)],
-    )
-    return normed(name, body, [(2, inputs, *size)], (inputs, outputs), "train", weights)
+def _result(y: Pending) -> Tensor:
+    return trim_channels(settle(y), y.width).clone()
 
 
-CASES = [
-    bottleneck_case(132, 268, (3, 5), "train"),
-    bottleneck_case(132, 268, (3, 5), "frozen"),
-    strided_case(40, 92, (5, 6)),
-]
+def _shared(y: Pending, width: int) -> Tensor:
+    assert y.source is not None
+    return trim_channels(y.source, width).clone()
+
+
+@_any_batch
+def _shared_sum(x: Tensor, shortcut: Tensor, weight: Tensor, n1: Norm, n2: Norm) -> list[Tensor]:
+    total = Pending(x, n1.width, (n1,), RELU, addend=shortcut, shared=True)
+    y = convolve(total, _filters(weight), (n2,))
+    return [_result(y), _shared(y, n1.width)]
+
+
+@_any_batch
+def _strided(x: Tensor, weight: Tensor, n1: Norm, n2: Norm) -> Tensor:
+    return _result(convolve(Pending(x, n1.width, (n1,), RELU), _filters(weight, 2), (n2,)))
+
+
+@_any_batch
+def _frozen(x: Tensor, w1: Tensor, w2: Tensor, w3: Tensor, *norms: Norm) -> list[Tensor]:
+    first = Folded(Pending(x, x.shape[1]), _filters(w1), norms[0])
+    y = convolve_relu(first, leaves_mask=True)._replace(shared=True)
+    y = convolve_relu(Folded(y, _filters(w2), norms[1]))
+    z = convolve_relu(Folded(y._replace(source=None), _filters(w3), norms[2]))
+    return [_result(z), _shared(y, norms[0].width)]
+
+
+def cases(images: int, height: int, width: int) -> list[Case]:
+    def case(name: str, body: Body, inputs: list[int], norms: Shape, *weights: Shape) -> Case:
+        shapes = [(images, channels, height, width) for channels in inputs]
+        mode = "frozen" if body is _frozen else "train"
+        filters = [(*shape, shape[-1]) for shape in weights]
+        return normed(f"convolve wide {name}", body, shapes, norms, mode, filters)
+
+    frozen = (380, 20, 3), (188, 380, 1), (92, 188, 3)
+    return [
+        case("1×1 of a shared sum", _shared_sum, [380, 380], (380, 188), (188, 380, 1)),
+        case("3×3 at stride 2", _strided, [124], (124, 124), (124, 124, 3)),
+        case("1×1 and 3×3", _frozen, [20], (380, 188, 92), *frozen),
+    ]
+
+
+CASES = cases(1, 7, 8)

@@ -1,7 +1,6 @@
 """A wide convolution of a value whose norm is pending, as one step of the backward pass.
 
-The kernel of the input's gradient masks it, and takes the sums that the input's norm needs. A 1×1
-may also finish a residual sum, or the gradient behind its result's norm, while loading it.
+The kernel of the input's gradient masks it, and takes the sums that the input's norm needs.
 """
 
 from typing import Any, NamedTuple
@@ -21,7 +20,6 @@ from zoo.ops.image.norm import (
     coefficients,
     dx_terms_from,
     learned,
-    new_dx_terms,
     parameter_gradients,
     parameters_of,
     spans_of,
@@ -40,25 +38,24 @@ def convolve(route: Route, source: Pending, filters: Filters, norms: tuple[Norm,
     require_like(x, x.shape, residual=addend)
     weights, join = side_stream.awaited(filters.weights)
     call = _Call(
-        route,
+        route.weight_gradient,
         filters.layout(x.shape[1], Patches()),
-        (filters.stride[0], filters.padding[0]),
+        filters.stride[0],
         spans_of([value]),
         value.activation,
         source.shared,
         join,
     )
-    y, sums, dx_terms, settled = _BetweenNorms.apply(
+    y, sums, *view = _BetweenNorms.apply(
         call, x, value.dx_terms, addend, coefficients([value]), *parameters_of([value]), *weights
     )
-    return Pending(y, filters.outputs, norms, sums=sums, dx_terms=dx_terms, source=settled)
+    return Pending(y, filters.outputs, norms, sums=sums, source=view[0] if view else None)
 
 
 class _Call(NamedTuple):
-    route: Route
+    weight_gradient: Engine
     layout: Layout
-    #: The stride and the padding.
-    geometry: tuple[int, int]
+    stride: int
     #: Of the input's norms.
     spans: Spans
     activation: Activation
@@ -71,8 +68,8 @@ class _Call(NamedTuple):
 def _weight_gradients(
     call: _Call, dy: Tensor, x: Tensor, packed: Tensor, weights: list[Tensor]
 ) -> list[Tensor]:
-    gradients, engine = [torch.empty_like(weight) for weight in weights], call.route.weight_gradient
-    stride, padding = call.geometry
+    gradients, engine = [torch.empty_like(weight) for weight in weights], call.weight_gradient
+    stride, padding = call.stride, packed.shape[2] // 2
     library = dense.Dense(packed, [stride] * 2, [padding] * 2, engine is Engine.CUBLAS)
     product = spatial.weight_sums if engine is Engine.SPATIAL else library.weight_gradient
 
@@ -95,50 +92,44 @@ class _BetweenNorms(torch.autograd.Function):
         addend: Tensor | None,
         affine: Tensor,
         *parameters: Any,
-    ) -> tuple[Tensor | None, ...]:
-        count, passes = 2 * len(call.spans.starts), call.route.wide
+    ) -> tuple[Any, ...]:
+        count = 2 * len(call.spans.starts)
         weights = parameters[count:]
         packed = packing.pack(weights, call.layout, x).weight
         settled, mask = new_images(x), new_mask(x, x.shape[1])
-        if passes.finishes_input and addend is not None and call.activation is Activation.RELU:
-            fields = {"second": addend, "finished": settled, "finished_mask": mask}
-            y, sums = wide.convolve(x, packed, *call.geometry, True, x_affine=affine, **fields)
-        else:
-            forward_kernel(
-                x.dtype,
-                x=[x],
-                y=[settled],
-                addend=addend,
-                affine=affine,
-                mask=mask,
-                rows=pixels(x),
-                activations=[call.activation.value],
-            )
-            y, sums = wide.convolve(settled, packed, *call.geometry, True)
+        forward_kernel(
+            x.dtype,
+            x=[x],
+            y=[settled],
+            addend=addend,
+            affine=affine,
+            mask=mask,
+            rows=pixels(x),
+            activations=[call.activation.value],
+        )
+        y, sums = wide.convolve(settled, packed, call.stride, moments=True)
         ctx.call, ctx.learned, ctx.shape = call, learned(parameters[:count]), y.shape
         ctx.hands_dx_terms, ctx.adds = dx_terms is not None, addend is not None
-        listens = passes.finishes_gradient
-        ctx.save_for_backward(x, y if listens else None, settled, mask, packed, affine, *weights)
+        ctx.save_for_backward(x, settled, mask, packed, affine, *weights)
         ctx.mark_non_differentiable(sums)
         ctx.set_materialize_grads(False)
-        return y, sums, new_dx_terms(y) if listens else None, settled if call.shares_input else None
+        return (y, sums, settled) if call.shares_input else (y, sums)
 
     @staticmethod
     @first_order
     def backward(
-        ctx: Any, dy: Tensor | None, _: None, output_dx_terms: Tensor | None, others: Tensor | None
+        ctx: Any, dy: Tensor | None, _: None, others: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:
-        x, y, settled, mask, packed, affine, *weights = ctx.saved_tensors
-        call, fields = ctx.call, {"behind": x, "mask": mask, "affine": affine}
-        given = x.new_zeros(ctx.shape) if dy is None else dy
-        dz = given = given.contiguous(memory_format=torch.channels_last)
-        if output_dx_terms is not None:
-            dz = new_images(y)
-            fields |= {"second": y, "dx_terms": output_dx_terms, "finished": dz}
-        masked, sums = wide.input_gradient(given, x, packed, *call.geometry, others, **fields)
+        x, settled, mask, packed, affine, *weights = ctx.saved_tensors
+        call, learns = ctx.call, dy is not None and any(learned(weights))
+        dy = x.new_zeros(ctx.shape) if dy is None else dy
+        dy = dy.contiguous(memory_format=torch.channels_last)
+        masked, sums = wide.input_gradient(
+            dy, x, packed, call.stride, others, behind=x, mask=mask, affine=affine
+        )
         gradients: list[Any] = [None] * len(weights)
-        if dy is not None and any(learned(weights)):
-            gradients = _weight_gradients(call, dz, settled, packed, weights)
+        if learns:
+            gradients = _weight_gradients(call, dy, settled, packed, weights)
         assert sums is not None
         dx_terms = dx_terms_from(sums, affine, call.spans)
         return (

@@ -13,7 +13,6 @@ from zoo.ops.conv import dense, patches, pointwise, spatial, stem, tiles, wide
 from zoo.ops.conv.packing import Filters
 from zoo.ops.conv.patches import Patches
 from zoo.ops.conv.tiles import Tiling
-from zoo.ops.conv.wide import Passes
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import padded, pixels, wants_gradient
 from zoo.ops.image.pending import Pending
@@ -60,7 +59,6 @@ class Route(NamedTuple):
     adds_gradients: bool = False
     #: Whether the result is so large and cheap that the backward pass had better make it again.
     remakes: bool = False
-    wide: Passes = Passes()
     #: Whether the wide kernel takes both passes, and the backward sums of the input's norm.
     between_norms: bool = False
 
@@ -84,8 +82,9 @@ def choose(source: Pending, filters: Filters, epilogue: Epilogue = Epilogue.NONE
     mode = (epilogue, _before(source), wants_gradient(x), wants_gradient(*filters.weights))
     dtype = compute_dtype(x)
     where = (card.of(x.device), backend.state(), tiles.MOST_BYTES, dense.has_products(dtype))
-    sizes = (x.shape, pixels(x) < spatial.FEWEST_PIXELS, wide.FEWEST_TILES)
-    key = (geometry, sizes, x.dtype, dtype, mode, source.activation, source.unmasked, where)
+    sizes = (x.shape, pixels(x) < spatial.FEWEST_PIXELS, wide.ANY_BATCH)
+    reading = (source.activation, source.unmasked, source.shared)
+    key = (geometry, sizes, x.dtype, dtype, mode, reading, where)
     route = _routes.get(key)
     if route is None:
         if len(_routes) >= _ROUTES_KEPT:
@@ -126,17 +125,14 @@ def _decide(source: Pending, filters: Filters, epilogue: Epilogue) -> Route:
         product = cuts.taps(size) == [1, 1]
     library = Engine.CUBLAS if product and dense.has_products(dtype) else Engine.CUDNN
     passes = spatial.Passes() if cuts else spatial.passes(x, outputs, size, stride, padding)
-    ours = Passes() if is_image else wide.passes(layer, filters)
-    forward = None if ours.result else forward
+    ours = wide.Passes() if is_image else wide.passes(source, filters, layer)
 
     def engine(tiling: Tiling | None, narrow: bool, other: Engine = library) -> Engine:
         return Engine.POINTWISE if tiling else Engine.SPATIAL if narrow else other
 
-    result = engine(
-        forward,
-        passes.result and epilogue is not Epilogue.ADD_RELU,
-        Engine.WIDE if ours.result else Engine.CUDNN if rectifies else library,
-    )
+    plain = epilogue is not Epilogue.ADD_RELU
+    other = Engine.WIDE if ours.result and plain else Engine.CUDNN if rectifies else library
+    result = engine(forward, passes.result and plain, other)
     input_gradient = engine(backward, passes.input, Engine.WIDE if ours.input else library)
     masked = layer.finishes and source.activation is not Activation.NONE and x.dtype == dtype
     return Route(
@@ -148,6 +144,5 @@ def _decide(source: Pending, filters: Filters, epilogue: Epilogue) -> Route:
         cuts,
         backward is not None or (library is Engine.CUBLAS and cuts is None),
         remakes,
-        ours,
         masked and layer.trains and result is input_gradient is Engine.WIDE,
     )

@@ -261,8 +261,7 @@ class _Convolve(torch.autograd.Function):
         elif route.result is Engine.SPATIAL:
             y, sums = spatial.convolve(x, packed, shift, call.moments)
         elif route.result is Engine.WIDE:
-            geometry = (call.stride[0], call.padding[0])
-            y, sums = wide.convolve(x, packed, *geometry, call.moments, bias=shift, addend=residual)
+            y, sums = wide.convolve(x, packed, call.stride[0], shift, call.moments)
         elif shift is None:
             y = _library(call, packed, route.result).forward(x)
         else:
@@ -314,8 +313,8 @@ class _Convolve(torch.autograd.Function):
         if ctx.needs_input and route.input_gradient is Engine.SPATIAL:
             dx = spatial.input_gradient(dy, packed)
         elif ctx.needs_input and route.input_gradient is Engine.WIDE:
-            geometry, behind = (call.stride[0], call.padding[0]), x if call.masks_input else None
-            dx, _ = wide.input_gradient(dy, x, packed, *geometry, others, behind=behind)
+            behind = x if call.masks_input else None
+            dx, _ = wide.input_gradient(dy, x, packed, call.stride[0], others, behind=behind)
         elif ctx.needs_input:
             dx = _library(call, packed, route.input_gradient).input_gradient(dy, x, others)
         if ctx.needs_weights:

@@ -1,6 +1,8 @@
-"""Convolutions of many channels and their inputs' gradients, with the passes around them inside."""
+"""1×1 and 3×3 convolutions of many channels, on our kernel where it beats the libraries.
 
-from collections.abc import Sequence
+That is where its tiles are full, and fill the GPU. A 1×1 or a strided result must also save a pass.
+"""
+
 from typing import Any, NamedTuple
 
 import torch
@@ -8,15 +10,21 @@ from torch import Tensor
 
 from zoo.ops.conv import tiles
 from zoo.ops.conv.packing import Filters
-from zoo.ops.image.layout import new_images, pixels, require_like
+from zoo.ops.image.layout import new_images
+from zoo.ops.image.pending import Pending
 from zoo.ops.runtime.binding import Kernel, multiprocessors
 
 _kernel = Kernel("wide_convolution", "wide_convolution")
 
-# These mirror the kernel, which counts pixels in 31 bits. Its widest tile can finish an input.
-_HEIGHT, _WIDTHS, _MOST_PIXELS, _LARGEST_FILTER = 192, (128, 96, 64), 1 << 30, 7
-#: With fewer tiles than this, the libraries' smaller ones are faster.
-FEWEST_TILES = 96
+# These mirror the kernel. Its copies are slow where they reach past the last channel.
+_HEIGHT, _WIDTHS, _DEPTH = 192, (128, 96), 64
+# The share of the multiprocessors' turns that must have a tile, and that share for a 1×1 that
+# mostly waits for its stores.
+_LEAST_FILL, _LEAST_STORING_FILL = 0.9, 0.8
+# The kernel has been timed on maps and products within these.
+_LEAST_SIDE, _FEWEST_PRODUCTS, _MOST_PRODUCTS = 7, 3e9, 25e9
+#: The checks take the kernel for a few pixels.
+ANY_BATCH = False
 
 
 class Passes(NamedTuple):
@@ -24,51 +32,59 @@ class Passes(NamedTuple):
 
     result: bool = False
     input: bool = False
-    #: Whether it also finishes a residual sum, or the gradient behind the result's norm.
-    finishes_input: bool = False
-    finishes_gradient: bool = False
 
 
-def passes(layer: tiles.Layer, filters: Filters) -> Passes:
-    x, inputs, outputs = layer.x, layer.inputs, layer.outputs
-    size, stride, padding = filters.weights[0].shape[2:], filters.stride, filters.padding
-    square = all([pair[0] == pair[1] for pair in (size, stride, padding)])
-    if not (square and padding[0] < size[0] <= _LARGEST_FILTER and stride[0] <= 2):
+def passes(source: Pending, filters: Filters, layer: tiles.Layer) -> Passes:
+    x, inputs, outputs, stride = source.x, layer.inputs, layer.outputs, filters.stride[0]
+    if not tiles.available(x, "wide"):
         return Passes()
-    if not (tiles.available(x, "wide") and pixels(x) < _MOST_PIXELS and inputs > 8):
+    size = filters.weights[0].shape[2]
+    geometry = (*filters.weights[0].shape[2:], *filters.stride, *filters.padding)
+    if size not in (1, 3) or geometry != (size, size, stride, stride, size // 2, size // 2):
         return Passes()
-    if min(x.shape[2:]) + 2 * padding[0] < size[0]:
+    rows = _windows(x, stride)
+    # The moments' pass grows with the product, and leaves a wider margin.
+    most = _MOST_PRODUCTS * (2 if layer.trains else 1)
+    timed = ANY_BATCH or _FEWEST_PRODUCTS <= rows * inputs * outputs * size * size <= most
+    if not timed or stride > 2 or min(x.shape[2:]) < _LEAST_SIDE:
         return Passes()
-    rows, fewest = pixels(x) // stride[0] ** 2, FEWEST_TILES
-    result, gradient = [_count(rows, _HEIGHT) * _count(n, 64) >= fewest for n in (outputs, inputs)]
-    narrows, widens = [
-        filters.pointwise and a >= 2 * b for a, b in ((inputs, outputs), (outputs, inputs))
-    ]
-    return Passes(result, gradient, narrows, widens)
+
+    def fills(read: int, written: int) -> bool:
+        width, partials = _tiling(x, rows, written)
+        count = _count(rows, _HEIGHT)
+        fill = count * (written // width) / (_count(count, partials) * multiprocessors(x.device))
+        least = _LEAST_STORING_FILL if size == 1 and written >= 2 * read else _LEAST_FILL
+        return read % _DEPTH == 0 and written % width == 0 and (fill >= least or ANY_BATCH)
+
+    result = layer.trains or (size == 3 and stride == 1)
+    saves_a_pass = source.unmasked or (source.shared and inputs > outputs)
+    gradient = (size == 3 or (stride == 1 and saves_a_pass)) and inputs % _WIDTHS[0] == 0
+    return Passes(result and fills(inputs, outputs), gradient and fills(outputs, inputs))
 
 
 def _count(size: int, part: int) -> int:
     return -(-size // part)
 
 
-def _tiling(x: Tensor, rows: int, channels: int, widths: Sequence[int]) -> tuple[int, int]:
+def _windows(x: Tensor, stride: int) -> int:
+    return len(x) * _count(x.shape[2], stride) * _count(x.shape[3], stride)
+
+
+def _tiling(x: Tensor, rows: int, channels: int) -> tuple[int, int]:
     """The width of the tiles, and the fewest rows of blocks that finish as soon."""
     count, blocks = _count(rows, _HEIGHT), multiprocessors(x.device)
 
     def turns(width: int) -> int:
         return _count(count, max(1, blocks // _count(channels, width)))
 
-    width = min(widths, key=lambda width: turns(width) * (width + _HEIGHT // 2))
+    width = min(_WIDTHS, key=lambda width: (-channels % width, turns(width) * (width + _DEPTH)))
     return width, _count(count, turns(width))
 
 
 def _launch(
-    x: Tensor, weight: Tensor, y: Tensor, stride: int, padding: int, summed: bool, **options: Any
+    x: Tensor, weight: Tensor, y: Tensor, rows: int, summed: bool, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    step = stride if options.get("backward") else 1
-    rows = len(y) * _count(y.shape[2], step) * _count(y.shape[3], step)
-    widths = _WIDTHS if options.get("second") is None else _WIDTHS[:1]
-    width, partials = _tiling(x, rows, y.shape[1], widths)
+    width, partials = _tiling(x, rows, y.shape[1])
     sums = x.new_empty((partials, 2, y.shape[1]), dtype=torch.float64) if summed else None
     _kernel(
         x.dtype,
@@ -82,8 +98,6 @@ def _launch(
         y_height=y.shape[2],
         y_width=y.shape[3],
         size=weight.shape[2],
-        stride=stride,
-        padding=padding,
         tile_width=width,
         partials=partials,
         **options,
@@ -92,26 +106,22 @@ def _launch(
 
 
 def convolve(
-    x: Tensor, weight: Tensor, stride: int, padding: int, moments: bool = False, **options: Any
+    x: Tensor, weight: Tensor, stride: int, bias: Tensor | None = None, moments: bool = False
 ) -> tuple[Tensor, Tensor | None]:
-    """The result, and its moments if they are wanted. The options are the kernel's fields."""
-    size = [(side + 2 * padding - weight.shape[2]) // stride + 1 for side in x.shape[2:]]
-    y, addend = new_images(x, len(weight), size), options.get("addend")
-    require_like(y, y.shape, residual=addend)
-    return _launch(x, weight, y, stride, padding, moments, **options)
+    """The result, and its moments if they are wanted. A `bias` brings a ReLU."""
+    y = new_images(x, len(weight), [_count(side, stride) for side in x.shape[2:]])
+    return _launch(x, weight, y, _windows(x, stride), moments, stride=stride, bias=bias)
 
 
 def input_gradient(
-    dy: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    stride: int,
-    padding: int,
-    addend: Tensor | None = None,
-    **options: Any,
+    dy: Tensor, x: Tensor, weight: Tensor, stride: int, addend: Tensor | None, **behind: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradient, added to `addend` in place. With a norm's `affine` come its backward sums."""
+    """The gradient, added to `addend` in place, and then taken `behind` an activation.
+
+    Those are the kernel's fields. With a norm's `affine` come that norm's backward sums.
+    """
     if addend is not None:
         addend = addend.contiguous(memory_format=torch.channels_last)
-    dx, summed = new_images(x) if addend is None else addend, "affine" in options
-    return _launch(dy, weight, dx, stride, padding, summed, addend=addend, backward=True, **options)
+    dx = new_images(x) if addend is None else addend
+    options = {"stride": stride, "addend": addend, "backward": True, **behind}
+    return _launch(dy, weight, dx, _windows(x, stride), "affine" in behind, **options)

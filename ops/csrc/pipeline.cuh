@@ -32,12 +32,8 @@ __device__ __forceinline__ void arrive_and_expect(Barrier* barrier, int bytes) {
 // Waits for the end of a round of this parity. A new barrier has just ended an odd one.
 __device__ __forceinline__ void wait_for_round(Barrier* barrier, int parity) {
   ZOO_HOPPER(
-      "{ .reg .pred p; .reg .u32 start, now;"
-      "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;"
-      "mov.u32 start, %%clock;"
-      "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;"
-      "mov.u32 now, %%clock; sub.u32 now, now, start; setp.lt.u32 p, now, 2000000000;"
-      "@p bra again; trap; done: }" ::"r"(shared_address(barrier)),
+      "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+      "@!p bra again; }" ::"r"(shared_address(barrier)),
       "r"(parity) : "memory");
 }
 
@@ -79,15 +75,12 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap* map) {
   ZOO_HOPPER("prefetch.tensormap [%0];" ::"l"(map));
 }
 
-#define ZOO_16(i) ZOO_12(i), ZOO_4(i + 12)
-#define ZOO_SUMS_64 ZOO_16(0), ZOO_16(16)
-#define ZOO_SUMS_96 ZOO_SUMS_64, ZOO_16(32)
-#define ZOO_SUMS_128 ZOO_SUMS_96, ZOO_16(48)
-#define ZOO_NAMES_64                                                                           \
+#define ZOO_SUMS_96 ZOO_48(0)
+#define ZOO_SUMS_128 ZOO_48(0), ZOO_12(48), ZOO_4(60)
+#define ZOO_NAMES_96                                                                           \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
-  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define ZOO_NAMES_96 \
-  ZOO_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, " \
+  "%38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define ZOO_NAMES_128 \
   ZOO_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
@@ -102,7 +95,6 @@ __device__ __forceinline__ void sum_terms(float (&c)[N], uint64_t a, uint64_t b)
                "l"(b), "n"(int(Transposed)));                                                     \
   }
 #define ZOO_PRODUCT(types)                \
-  ZOO_WIDTH(64, types, "%32, %33", "%34") \
   ZOO_WIDTH(96, types, "%48, %49", "%50") \
   ZOO_WIDTH(128, types, "%64, %65", "%66")
   ZOO_FOR_TYPE(ZOO_PRODUCT)
@@ -144,7 +136,7 @@ inline bool map_weight(CUtensorMap* map, const void* weight, unsigned outputs, u
   return encode &&
          !encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(weight), sizes, strides,
                  box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 // A grid of windows on each image. Their corners start at (first, first), and are `stride` apart.
@@ -160,15 +152,13 @@ inline bool map_windows(CUtensorMap* map, const RowsIn& x, int height, int width
   const cuuint64_t sizes[] = {unsigned(x.channels), unsigned(width), unsigned(height),
                               unsigned(windows.images)};
   const cuuint64_t pixel = 2 * x.pitch, strides[] = {pixel, pixel * width, pixel * width * height};
-  const int first = windows.first, stride = windows.stride, lower[] = {first, first};
-  // The last corner, counted from the last pixel.
-  const int upper[] = {first + (windows.width - 1) * stride - (width - 1),
-                       first + (windows.height - 1) * stride - (height - 1)};
-  const cuuint32_t steps[] = {1, unsigned(stride), unsigned(stride), 1};
+  // The corners lie on the image's pixels, moved by this much.
+  const int shift[] = {windows.first, windows.first};
+  const cuuint32_t steps[] = {1, unsigned(windows.stride), unsigned(windows.stride), 1};
   return encode && !encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(x.data), sizes,
-                           strides, lower, upper, kDepth, count, steps,
+                           strides, shift, shift, kDepth, count, steps,
                            CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                           CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 }  // namespace zoo

@@ -1,5 +1,6 @@
-// A dense convolution or its input's gradient, as a product of matrices that are never formed, with
-// the norms' work on both sides of it. Each tensor passes through device memory once.
+// A 1×1 or 3×3 convolution or its input's gradient, with the work of the norm that follows in its
+// stores. It makes one pass over device memory, and reads the input again from the L2 cache for
+// each tap and each column of blocks.
 //
 // A block keeps `Width` of y's channels, and takes every gridDim.y-th tile of 192 pixels. Its warps
 // have three jobs, which go on at the same time:
@@ -7,8 +8,7 @@
 // - One thread has the copy engine fill a ring of stages, each with 64 channels of one tap.
 // - Three warpgroups multiply 64 pixels each, and round their results into shared memory.
 // - Six warps take the results from there. A thread keeps 8 channels, adds to them, masks them,
-//   stores them, and takes the sums that a norm needs. In a 1×1 they may also finish each stage's
-//   input before it is multiplied, and store that.
+//   stores them, and takes the sums that a norm needs.
 //
 // A gradient at stride 2 is four convolutions, one for each place in a square of four pixels.
 #include "pipeline.cuh"
@@ -18,12 +18,6 @@ namespace zoo {
 
 struct WideParams {
   RowsIn x;
-  // With these the input is relu(scale·x + shift + second), or scale·x + slope·second + offset.
-  RowsIn second;
-  const float* x_affine;
-  const float* dx_terms;
-  RowsOut finished;
-  uint8_t* finished_mask;
   RowsOut y;
   const void* weight;   // (y.channels, size, size, x.channels), with those swapped if `backward`.
   const void* bias;     // With it comes a ReLU.
@@ -37,9 +31,8 @@ struct WideParams {
   int x_width;
   int y_height;
   int y_width;
-  int size;
+  int size;  // Of the filter. The padding is half of it.
   int stride;
-  int padding;
   int tile_width;
   int partials;
   bool backward;
@@ -47,8 +40,7 @@ struct WideParams {
 
 constexpr int kHeight = 192, kMultipliers = 3 * kGroup, kStorers = kHeight;
 constexpr int kBlock = kMultipliers + kStorers + kWarp;
-// Only this width can finish its input.
-constexpr int kWidest = 128;
+constexpr int kStages = 4;
 constexpr unsigned kNoRow = ~0u;
 
 // The windows on x. Each gives a square of y's pixels, whose side is `places`.
@@ -60,7 +52,7 @@ struct Geometry {
 
 template <typename T, int Width>
 struct Shared {
-  static constexpr int kSquares = ceil_div(Width, kDepth), kStages = kSquares == 1 ? 6 : 4;
+  static constexpr int kSquares = ceil_div(Width, kDepth);
 
   struct Stage {
     char inputs[kHeight * kPixelBytes], weights[kSquares][kSquareBytes];
@@ -74,22 +66,16 @@ struct Shared {
   Stage stages[kStages];
   Line lines[kHeight];
   float biases[Width];
-  Barrier filled[kStages], finished[kStages], emptied[kStages], rounded, stored;
+  Barrier filled[kStages], emptied[kStages], rounded, stored;
 };
 
-template <int Stages>
 struct Ring {
   int stage = 0, parity = 0;
 
   __device__ __forceinline__ void advance() {
-    if (++stage == Stages) stage = 0, parity ^= 1;
+    if (++stage == kStages) stage = 0, parity ^= 1;
   }
 };
-
-__device__ __forceinline__ void arrive_as_warp(Barrier* barrier) {
-  __syncwarp();
-  if (threadIdx.x % kWarp == 0) arrive(barrier);
-}
 
 // Calls `body(top, down, across)` for each of the block's tiles and each place in the square. It
 // starts with the last pixels, which the kernel before left in the L2 cache.
@@ -113,9 +99,9 @@ struct Taps {
       : count(p.size) {
     if (!Backward) return;
     const int halves = g.places - 1;
-    first = (place + p.padding) & halves;
+    first = (place + p.size / 2) & halves;
     count = (p.size - first + halves) >> halves;
-    offset = ((place + p.padding) >> halves) - g.windows.first;
+    offset = ((place + p.size / 2) >> halves) - g.windows.first;
   }
 
   __device__ __forceinline__ int at(int i) const { return Backward ? offset - i : i; }
@@ -138,9 +124,9 @@ __device__ __forceinline__ void copy_stages(const WideParams& p, const Geometry&
   constexpr int kWeightBytes = Backward ? Memory::kSquares * kSquareBytes : Width * kPixelBytes;
   const int left = blockIdx.x * Width, apart = Backward ? g.places : 1;
   // Where each stage always has the same part of the weight, that is copied once.
-  const bool stays = p.size == 1 && Memory::kStages % ceil_div(p.x.channels, kDepth) == 0;
-  int weights_left = stays ? Memory::kStages : INT32_MAX;
-  Ring<Memory::kStages> ring;
+  const bool stays = p.size == 1 && kStages % ceil_div(p.x.channels, kDepth) == 0;
+  int weights_left = stays ? kStages : INT32_MAX;
+  Ring ring;
   for_each_tile(g, [&](unsigned top, int down, int across) {
     Pixel corner = pixel_at(top, g.windows.height, g.windows.width);
     corner.y = g.windows.first + corner.y * g.windows.stride;
@@ -182,35 +168,30 @@ __device__ __forceinline__ void multiply(const WideParams& p, const Geometry& g,
   const unsigned inputs = (shared_address(shared.stages[0].inputs) + warp / 4 * kSquareBytes) / 16;
   const unsigned weights = shared_address(shared.stages[0].weights) / 16;
   const int lane = threadIdx.x % kWarp;
-  Barrier* ready = p.second.data ? shared.finished : shared.filled;
-  Ring<Memory::kStages> ring;
+  Ring ring;
   int parity = 0;
   for_each_tile(g, [&](unsigned top, int down, int across) {
     float sums[Width / 2];
 #pragma unroll
     for (int i = 0; i < Width / 2; ++i) sums[i] = shared.biases[i / 4 * 8 + lane % 4 * 2 + i % 2];
-    const auto add_stages = [&](int count, auto terms) {
-#pragma unroll 1
-      for (int i = 0; i < count; ++i, ring.advance()) {
-        const unsigned a = inputs + ring.stage * kStageStep, b = weights + ring.stage * kStageStep;
-        wait_for_round(ready + ring.stage, ring.parity);
-        pin(sums);
-        begin_products();
-#pragma unroll
-        for (int k = 0; k < decltype(terms)::value / 16; ++k) {
-          sum_terms<T, Backward>(sums, tile_operand(a + k * kInputStep),
-                                 tile_operand(b + k * kWeightStep));
-        }
-        commit_products();
-        wait_for_products<0>();
-        pin(sums);
-        if (lane == 0) arrive(shared.emptied + ring.stage);
-      }
-    };
     const int taps = Taps<Backward>(p, g, down).count * Taps<Backward>(p, g, across).count;
-    const int halves = ceil_div(p.x.channels, kDepth / 2);
-    add_stages(halves / 2 * taps, std::integral_constant<int, kDepth>{});
-    add_stages(halves % 2 * taps, std::integral_constant<int, kDepth / 2>{});
+#pragma unroll 1
+    for (int left = taps * ceil_div(p.x.channels, kDepth); left > 0; --left, ring.advance()) {
+      const unsigned a = inputs + ring.stage * kStageStep, b = weights + ring.stage * kStageStep;
+      wait_for_round(shared.filled + ring.stage, ring.parity);
+      pin(sums);
+      begin_products();
+#pragma unroll
+      for (int k = 0; k < kDepth / 16; ++k) {
+        sum_terms<T, Backward>(sums, tile_operand(a + k * kInputStep),
+                               tile_operand(b + k * kWeightStep));
+      }
+      commit_products();
+      // The other two groups keep the tensor cores busy meanwhile.
+      wait_for_products<0>();
+      pin(sums);
+      if (lane == 0) arrive(shared.emptied + ring.stage);
+    }
 
     const unsigned row = row_of(p, g, top + 16 * warp + lane % 16, down, across);
     auto* lines = shared.lines + 16 * warp;
@@ -221,7 +202,7 @@ __device__ __forceinline__ void multiply(const WideParams& p, const Geometry& g,
       T* to = lines[lane / 4 + i % 4 * 4].values + i / 4 * 8 + lane % 4 * 2;
       Pack<T, 2>::round({sums[i], sums[i + 1]}).store(to);
     }
-    arrive_as_warp(&shared.rounded);
+    arrive(&shared.rounded);
   });
 }
 
@@ -229,88 +210,6 @@ __device__ __forceinline__ void multiply(const WideParams& p, const Geometry& g,
 enum class Work { kMoments, kBackwardSums, kClamps };
 
 __device__ __forceinline__ unsigned storer() { return threadIdx.x - kMultipliers; }
-
-// A bit for each value of a ReLU's result, which is set where the gradient passes.
-template <typename T>
-__device__ __forceinline__ uint8_t mask_of(const Vector<T>& values) {
-  const Vector<T> bits = {{0x20001, 0x80004, 0x200010, 0x800040}};
-  const auto open = Clamp<T>(kRelu).gradient(bits, values);
-  const unsigned both = open.word[0] | open.word[1] | open.word[2] | open.word[3];
-  return both | both >> 16;
-}
-
-// Finishes the input of each of a tile's stages in place. The columns of blocks take turns to store
-// it. Each thread's pieces of the second term come two stages ahead, through the idle lines.
-template <bool Backward, typename T, int Width, int Stages>
-__device__ __forceinline__ void finish_inputs(const WideParams& p, Shared<T, Width>& shared,
-                                              Ring<Stages>& ring, unsigned top) {
-  constexpr int kStep = kStorers / 8, kPieces = kHeight / kStep;
-  using Pieces = Vector<T>[kPieces][kStorers];
-  static_assert(2 * sizeof(Pieces) <= sizeof(shared.lines));
-  const auto seconds = reinterpret_cast<Pieces*>(shared.lines);
-  const unsigned line = storer() / 8, number = storer() % 8, channels = p.x.channels;
-  const unsigned first = top + line, rows = p.images * p.x_height * p.x_width;
-  const int count = first < rows ? min(ceil_div(rows - first, kStep), unsigned{kPieces}) : 0;
-  const auto fetch = [&](int chunk) {
-    const auto second = column<T>(p.second, chunk * kDepth + number * kLanes);
-    const T* from = second.data + uint64_t{first} * second.pitch;
-#pragma unroll 2
-    for (int i = 0; second.data && i < count; ++i, from = ahead(from, kStep * second.pitch)) {
-      copy_async(&seconds[chunk % 2][i][storer()], from, true);
-    }
-    commit_copies();
-  };
-  sync_some<kStorers>();
-  fetch(0), fetch(1);
-#pragma unroll 1
-  for (unsigned chunk = 0; chunk * kDepth < channels; ++chunk, ring.advance()) {
-    const unsigned channel = chunk * kDepth + number * kLanes;
-    const bool inside = channel < channels;
-    const float* table = (Backward ? p.dx_terms : p.x_affine) + (inside ? channel : 0);
-    const auto scale =
-        Vector<float>::load(table + (Backward ? +kGradientScale : kScale) * channels);
-    const auto shift = Vector<float>::load(table + (Backward ? +kOffset : kShift) * channels);
-    const auto slope = Backward ? Vector<float>::load(table + kSlope * channels) : Vector<float>{};
-    const auto pieces = reinterpret_cast<Vector<T>(*)[kStorers]>(shared.stages[ring.stage].inputs +
-                                                                 piece_at(line, number));
-    wait_for_round(shared.filled + ring.stage, ring.parity);
-    wait_group<1>();
-#pragma unroll 1
-    for (int i = 0; inside && i < kPieces; i += 2) {
-      const Vector<T> xs[] = {*pieces[i], *pieces[i + 1]};
-      const Vector<T> others[] = {seconds[chunk % 2][i][storer()],
-                                  seconds[chunk % 2][i + 1][storer()]};
-#pragma unroll
-      for (int u = 0; u < 2; ++u) {
-        float values[kLanes];
-#pragma unroll
-        for (int k = 0; k < kLanes; ++k) {
-          const float normed = fmaf(xs[u][k], scale[k], shift[k]);
-          values[k] = Backward ? fmaf(others[u][k], slope[k], normed) : normed + others[u][k];
-        }
-        const auto result = Vector<T>::round(values);
-        if (i + u < count) *pieces[i + u] = Backward ? result : Clamp<T>(kRelu)(result);
-      }
-    }
-    // This waits for earlier stores, so those to device memory come after it.
-    publish_copies();
-    arrive_as_warp(shared.finished + ring.stage);
-    fetch(chunk + 2);
-    if (inside && chunk % gridDim.x == blockIdx.x) {
-      const auto finished = column<T>(p.finished, channel);
-#pragma unroll 2
-      for (int i = 0; i < count; ++i) {
-        const unsigned row = first + i * kStep;
-        const Vector<T> result = *pieces[i];
-        finished.store(row, result);
-        if (Backward) continue;
-        p.finished_mask[uint64_t{row} * (channels / kLanes) + channel / kLanes] =
-            mask_of<T>(result);
-      }
-    }
-    arrive_as_warp(shared.emptied + ring.stage);
-  }
-}
 
 // Asks for what the stores of a row will read, while that is still being multiplied.
 template <typename T, int Width>
@@ -334,7 +233,7 @@ __device__ __forceinline__ Vector<T> masked(Vector<T> values, unsigned mask) {
   return values;
 }
 
-template <Work W, bool Finishes = false, typename T, int Width>
+template <Work W, typename T, int Width>
 __device__ __forceinline__ void store_results(const WideParams& p, const Geometry& g,
                                               Shared<T, Width>& shared) {
   constexpr int kColumns = Width / kLanes, kStep = kStorers / kColumns;
@@ -349,7 +248,6 @@ __device__ __forceinline__ void store_results(const WideParams& p, const Geometr
   Moments moments[kLanes];
   float sums[kLanes] = {}, products[kLanes] = {};
   int count = 0, parity = 1;
-  Ring<Shared<T, Width>::kStages> ring;
 
   const auto store_batch = [&](int first, const Vector<float>& mean) {
     unsigned rows[kBatch], masks[kBatch];
@@ -391,7 +289,6 @@ __device__ __forceinline__ void store_results(const WideParams& p, const Geometr
   };
 
   for_each_tile(g, [&](unsigned top, int down, int across) {
-    if constexpr (Finishes) finish_inputs<W == Work::kBackwardSums>(p, shared, ring, top);
     if (W != Work::kMoments) {
       prefetch_row<T, Width>(p, row_of(p, g, top + storer(), down, across));
     }
@@ -401,12 +298,12 @@ __device__ __forceinline__ void store_results(const WideParams& p, const Geometr
     for (int first = storer() / kColumns; works && first < kHeight; first += kBatch * kStep) {
       store_batch(first, mean);
     }
-    arrive_as_warp(&shared.stored);
+    arrive(&shared.stored);
   });
   if (W == Work::kClamps) return;
 
-  // The threads that share a column add their sums in a fixed order, where the stages were.
-  const auto terms = reinterpret_cast<double (*)[kStorers + 1]>(shared.stages);
+  // The threads that share a column add their sums in a fixed order, where the lines were.
+  const auto terms = reinterpret_cast<double (*)[kStorers + 1]>(shared.lines);
   sync_some<kStorers>();
 #pragma unroll
   for (int k = 0; k < kLanes; ++k) {
@@ -432,13 +329,12 @@ __global__ void __launch_bounds__(kBlock, 1)
   auto& shared = *reinterpret_cast<Shared<T, Width>*>(pixel_memory());
   if (threadIdx.x == 0) {
     prefetch_map(&g.x), prefetch_map(&g.weight);
-    for (int i = 0; i < shared.kStages; ++i) {
+    for (int i = 0; i < kStages; ++i) {
       start_barrier(shared.filled + i, 1);
-      start_barrier(shared.finished + i, kStorers / kWarp);
-      start_barrier(shared.emptied + i, (kMultipliers + (p.second.data ? kStorers : 0)) / kWarp);
+      start_barrier(shared.emptied + i, kMultipliers / kWarp);
     }
-    start_barrier(&shared.rounded, kMultipliers / kWarp);
-    start_barrier(&shared.stored, kStorers / kWarp);
+    start_barrier(&shared.rounded, kMultipliers);
+    start_barrier(&shared.stored, kStorers);
     publish_copies();
   }
   await_inputs();
@@ -458,23 +354,20 @@ __global__ void __launch_bounds__(kBlock, 1)
     p.backward ? copy_stages<true>(p, g, shared) : copy_stages<false>(p, g, shared);
   } else if (!p.sums) {
     store_results<Work::kClamps>(p, g, shared);
-  } else if (Width == kWidest && p.second.data) {
-    p.backward ? store_results<Work::kBackwardSums, Width == kWidest>(p, g, shared)
-               : store_results<Work::kMoments, Width == kWidest>(p, g, shared);
+  } else if (p.backward) {
+    store_results<Work::kBackwardSums>(p, g, shared);
   } else {
-    p.backward ? store_results<Work::kBackwardSums>(p, g, shared)
-               : store_results<Work::kMoments>(p, g, shared);
+    store_results<Work::kMoments>(p, g, shared);
   }
 }
 
 template <typename T, int Width>
 void launch_if_chosen(const WideParams& p, const Context& context) {
-  if (p.tile_width != Width || (p.second.data && (Width != kWidest || !p.sums))) return;
+  if (p.tile_width != Width) return;
   Geometry g = {};
   g.places = p.backward ? p.stride : 1;
   g.windows = {p.images, ceil_div(p.y_height, g.places), ceil_div(p.y_width, g.places),
-               p.backward ? -((p.size - 1 - p.padding) / p.stride) : -p.padding,
-               p.backward ? 1 : p.stride};
+               p.backward ? -(p.size / 2 / p.stride) : -(p.size / 2), p.backward ? 1 : p.stride};
   g.tiles = ceil_div(p.images * g.windows.height * g.windows.width, kHeight);
   const int taps = p.size * p.size;
   const bool mapped =
@@ -491,7 +384,6 @@ template <typename T>
 void wide_convolution(const WideParams& p, const Context& context) {
   if constexpr (sizeof(T) == 2) {
     refusal = "there is no such tile";
-    launch_if_chosen<T, 64>(p, context);
     launch_if_chosen<T, 96>(p, context);
     launch_if_chosen<T, 128>(p, context);
   } else {

@@ -107,9 +107,9 @@ FAMILIES = {
     ),
     "wide": Family(
         (
-            "convolve wide bottleneck train",
-            "convolve wide bottleneck frozen",
-            "convolve wide 3×3 at stride 2 from 40 to 92 train",
+            "convolve wide 1×1 of a shared sum train",
+            "convolve wide 3×3 at stride 2 train",
+            "convolve wide 1×1 and 3×3 frozen",
         ),
         cards=(90,),
         dtypes=DTYPES[1:],

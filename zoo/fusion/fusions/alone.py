@@ -6,6 +6,7 @@ from zoo.fusion.chain import Chain, Values
 from zoo.fusion.matching import Matching
 from zoo.fusion.operations import Op
 from zoo.fusion.plan import Step
+from zoo.ops.conv.choose import IMAGE_CHANNELS
 from zoo.ops.image.norm_act import norm_act
 
 
@@ -71,7 +72,9 @@ def _defers(chain: Chain, reader: Chain) -> bool:
 
 
 def _is_dense(reader: Chain) -> bool:
-    return reader.conv is not None and not reader.depthwise
+    """A picture is left whole, for the stem kernel and the patches."""
+    spatial = reader.conv is not None and not reader.depthwise
+    return reader.pointwise or (spatial and reader.source.width > IMAGE_CHANNELS)
 
 
 def _hands_over(chain: Chain, reader: Chain) -> bool:
