@@ -1,4 +1,4 @@
-"""Chains of convolutions that take the wide kernel, as those of a large batch would."""
+"""Convolutions that take the wide kernel, as those of a large batch would."""
 
 from unittest.mock import patch
 
@@ -9,10 +9,9 @@ from zoo.ops.checks.images import RELU, Body, Shape, normed
 from zoo.ops.conv import wide
 from zoo.ops.conv.convolution import Folded, convolve, convolve_relu
 from zoo.ops.conv.packing import Filters
-from zoo.ops.image.layout import trim_channels
+from zoo.ops.image.layout import pad_channels, trim_channels
 from zoo.ops.image.norm_act import settle
 from zoo.ops.image.pending import Norm, Pending
-
 
 _any_batch = patch.object(wide, "ANY_BATCH", True)
 
@@ -43,26 +42,41 @@ def _strided(x: Tensor, weight: Tensor, n1: Norm, n2: Norm) -> Tensor:
 
 
 @_any_batch
-def _frozen(x: Tensor, w1: Tensor, w2: Tensor, w3: Tensor, *norms: Norm) -> list[Tensor]:
-    first = Folded(Pending(x, x.shape[1]), _filters(w1), norms[0])
-    y = convolve_relu(first, leaves_mask=True)._replace(shared=True)
-    y = convolve_relu(Folded(y, _filters(w2), norms[1]))
-    z = convolve_relu(Folded(y._replace(source=None), _filters(w3), norms[2]))
-    return [_result(z), _shared(y, norms[0].width)]
+def _unmasked(x: Tensor, weight: Tensor, norm: Norm) -> list[Tensor]:
+    source = Pending(pad_channels(x), x.shape[1], unmasked=True, shared=True)
+    y = convolve(source, _filters(weight), (norm,))
+    return [_result(y), _shared(y, x.shape[1])]
+
+
+def _rounded(parameter: Tensor) -> Tensor:
+    return parameter + (parameter.bfloat16() - parameter).detach()
+
+
+@_any_batch
+def _rectified(x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
+    """With parameters that 16 bits hold, lest a few ReLUs that rounding flips decide the check."""
+    assert norm.bias is not None
+    filters, norm = _filters(_rounded(weight)), norm._replace(bias=_rounded(norm.bias))
+    return _result(convolve_relu(Folded(Pending(x, x.shape[1]), filters, norm)))
 
 
 def cases(images: int, height: int, width: int) -> list[Case]:
-    def case(name: str, body: Body, inputs: list[int], norms: Shape, *weights: Shape) -> Case:
-        shapes = [(images, channels, height, width) for channels in inputs]
-        mode = "frozen" if body is _frozen else "train"
-        filters = [(*shape, shape[-1]) for shape in weights]
-        return normed(f"convolve wide {name}", body, shapes, norms, mode, filters)
-
-    frozen = (380, 20, 3), (188, 380, 1), (92, 188, 3)
+    rows: list[tuple[str, Body, list[int], Shape, str, int]] = [
+        ("1×1 of a shared sum", _shared_sum, [380, 380], (380, 188), "train", 1),
+        ("3×3 at stride 2", _strided, [124], (124, 124), "train", 3),
+        ("1×1 that masks", _unmasked, [380], (188,), "frozen", 1),
+        ("3×3 with a ReLU", _rectified, [60], (92,), "bias", 3),
+    ]
     return [
-        case("1×1 of a shared sum", _shared_sum, [380, 380], (380, 188), (188, 380, 1)),
-        case("3×3 at stride 2", _strided, [124], (124, 124), (124, 124, 3)),
-        case("1×1 and 3×3", _frozen, [20], (380, 188, 92), *frozen),
+        normed(
+            f"convolve wide {name}",
+            body,
+            [(images, channels, height, width) for channels in inputs],
+            norms,
+            mode,
+            [(norms[-1], inputs[0], size, size)],
+        )
+        for name, body, inputs, norms, mode, size in rows
     ]
 
 

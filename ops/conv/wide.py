@@ -22,7 +22,7 @@ _HEIGHT, _WIDTHS, _DEPTH = 192, (128, 96), 64
 # mostly waits for its stores.
 _LEAST_FILL, _LEAST_STORING_FILL = 0.9, 0.8
 # The kernel has been timed on maps and products within these.
-_LEAST_SIDE, _FEWEST_PRODUCTS, _MOST_PRODUCTS = 7, 3e9, 25e9
+_LEAST_SIDE, _FEWEST_PRODUCTS, _MOST_PRODUCTS = 7, 4e9, 25e9
 #: The checks take the kernel for a few pixels.
 ANY_BATCH = False
 

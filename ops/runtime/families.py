@@ -109,7 +109,8 @@ FAMILIES = {
         (
             "convolve wide 1×1 of a shared sum train",
             "convolve wide 3×3 at stride 2 train",
-            "convolve wide 1×1 and 3×3 frozen",
+            "convolve wide 1×1 that masks frozen",
+            "convolve wide 3×3 with a ReLU bias",
         ),
         cards=(90,),
         dtypes=DTYPES[1:],

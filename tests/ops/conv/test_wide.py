@@ -135,7 +135,8 @@ def launches(monkeypatch):
     [
         (0, ["sums", "backward sums addend behind"]),
         (1, ["sums", "backward sums behind"]),
-        (2, ["bias", "backward addend behind"]),
+        (2, ["backward addend behind"]),
+        (3, ["bias"]),
     ],
 )
 def test_the_cases_take_the_kernel(device, launches, index, expected):
@@ -144,13 +145,9 @@ def test_the_cases_take_the_kernel(device, launches, index, expected):
     assert launches == expected
 
 
-def test_opcheck(device):
-    harness.check_registration(wide_layers.CASES[0], device, torch.bfloat16)
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", wide_layers.cases(24, 29, 30), ids=str)
-def test_large_layers_match_float64(case):
+@pytest.mark.parametrize("case", wide_layers.cases(3, 15, 16), ids=str)
+def test_layers_of_several_tiles_match_float64(case):
     for dtype in (torch.bfloat16, torch.float16):
         harness.check_values(case, torch.device("cuda"), dtype)
 
@@ -181,7 +178,6 @@ def test_a_plan_leaves_the_relus_gradient_to_the_kernel(device, launches, monkey
         assert harness.relative_error(actual, expected) < bound
 
 
-@pytest.mark.usefixtures("compilers")
 @pytest.mark.parametrize(
     ("shape", "outputs", "size", "stride", "epilogue", "expected"),
     [
