@@ -75,7 +75,7 @@ FAMILIES = {
         ),
         passed=(90,),
     ),
-    "folding": Family(("convolve_relu prepared frozen",)),
+    "folding": Family(("convolve_relu prepared frozen",), passed=(90,)),
     "1x1": Family(
         (
             "pointwise pair train",
@@ -112,6 +112,7 @@ FAMILIES = {
             "convolve wide 1×1 that masks frozen",
             "convolve wide 3×3 with a ReLU bias",
         ),
+        passed=(90,),
         cards=(90,),
         dtypes=DTYPES[1:],
     ),
@@ -121,6 +122,7 @@ FAMILIES = {
             "low_latency 1x1 from 20 to 72 stride 1 RELU frozen",
             "low_latency depthwise from 44 to 24 stride 2 frozen",
         ),
+        passed=(90,),
         cards=(90,),
         dtypes=DTYPES[1:],
     ),
@@ -130,6 +132,7 @@ FAMILIES = {
             "back_to_back from 64 to 64 frozen",
             "back_to_back from 64 to 128 frozen",
         ),
+        passed=(90,),
         cards=range(80, 1000),
         dtypes=DTYPES[1:],
     ),
@@ -137,7 +140,8 @@ FAMILIES = {
         (
             "depthwise_7x7 (3, 20, 9, 16) shared=True bias",
             "depthwise_7x7 (1, 8, 61, 5) shared=False bias",
-        )
+        ),
+        passed=(90,),
     ),
     "upsampling": Family(
         (
@@ -145,20 +149,25 @@ FAMILIES = {
             "upsample_sum nearest 72 bias",
             "upsample (2, 72, 1, 2) ((35, 9), None, 'bilinear', None, None)",
             "upsample (2, 8, 3, 5) (None, 2, 'nearest', None, None)",
-        )
+        ),
+        passed=(90,),
     ),
-    "concatenation": Family(("join_parts forked",)),
+    "concatenation": Family(("join_parts forked",), passed=(90,)),
     "dilated depthwise": Family(
-        ("depthwise_dilated 2 RELU6 20 (7, 9) train", "depthwise_dilated 6 NONE 136 (5, 8) bias")
+        ("depthwise_dilated 2 RELU6 20 (7, 9) train", "depthwise_dilated 6 NONE 136 (5, 8) bias"),
+        passed=(90,),
     ),
     "image_norm": Family(
         (
             "group_norm (2, 20, 7, 9) both plus wide kept",
             "group_norm (1, 16, 27, 31) narrow",
             "layer_scale (3, 64, 4, 5) both plus wide kept",
-        )
+        ),
+        passed=(90,),
     ),
-    "layer_norm": Family(("layer_norm (3, 20, 7, 9) both", "layer_norm (2, 520, 2, 5) narrow")),
+    "layer_norm": Family(
+        ("layer_norm (3, 20, 7, 9) both", "layer_norm (2, 520, 2, 5) narrow"), passed=(90,)
+    ),
 }
 
 _COMMAND = (sys.executable, "-P", "-m", "zoo.ops.checks.trial")
