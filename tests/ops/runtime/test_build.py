@@ -38,7 +38,8 @@ def test_every_kernel_waits_for_the_one_before():
         helpers = re.findall(r"(\w+)\([^()]*\) \{\n  await_inputs\(\);", headers + text)
         for kernel in re.findall(r"__global__.*?\n\}", text, re.DOTALL):
             calls = re.findall(r"^  (\w+)[<(]", kernel, re.MULTILINE)
-            assert "await_inputs" in calls or set(helpers).intersection(calls), kernel[:200]
+            either = re.search(r"if \(!(\S+)\) await_inputs.*if \(\1\) await_inputs", kernel, re.S)
+            assert either or {"await_inputs", *helpers}.intersection(calls), kernel[:200]
 
 
 @pytest.fixture
