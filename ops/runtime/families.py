@@ -29,7 +29,7 @@ from zoo.ops.runtime.binding import DTYPES
 class Family(NamedTuple):
     #: The names of its cases in `ops/checks`.
     cases: tuple[str, ...]
-    #: The architectures on which it has passed the whole GPU suite, and needs no check.
+    #: The architectures on which it has passed all its GPU tests, and needs no check.
     passed: tuple[int, ...] = ()
     #: The architectures that it is written for.
     cards: Container[int] = range(build.OLDEST_ARCHITECTURE, 1000)
