@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from zoo.ops.conv import dense, packing, spatial, wide
+from zoo.ops.conv import dense, packing, wide
 from zoo.ops.conv.choose import Engine, Route
 from zoo.ops.conv.packing import Filters, Layout
 from zoo.ops.conv.patches import Patches
+from zoo.ops.conv.weight_gradients import weight_gradients
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import new_images, pad_channels, pixels, require_like
 from zoo.ops.image.norm import (
@@ -65,21 +66,6 @@ class _Call(NamedTuple):
     join: Node | None
 
 
-def _weight_gradients(
-    call: _Call, dy: Tensor, x: Tensor, packed: Tensor, weights: list[Tensor]
-) -> list[Tensor]:
-    gradients, engine = [torch.empty_like(weight) for weight in weights], call.weight_gradient
-    stride, padding = call.stride, packed.shape[2] // 2
-    library = dense.Dense(packed, [stride] * 2, [padding] * 2, engine is Engine.CUBLAS)
-    product = spatial.weight_sums if engine is Engine.SPATIAL else library.weight_gradient
-
-    def fill() -> None:
-        packing.unpack(product(dy, x), gradients, call.layout, x.dtype)
-
-    side_stream.run(fill, [dy, x, packed, *gradients], call.join)
-    return gradients
-
-
 class _BetweenNorms(torch.autograd.Function):
     """Its last arguments are the parameters of the input's norms, and then the weights."""
 
@@ -129,7 +115,11 @@ class _BetweenNorms(torch.autograd.Function):
         )
         gradients: list[Any] = [None] * len(weights)
         if learns:
-            gradients = _weight_gradients(call, dy, settled, packed, weights)
+            engine, padding = call.weight_gradient, packed.shape[2] // 2
+            library = dense.Dense(packed, [call.stride] * 2, [padding] * 2, engine is Engine.CUBLAS)
+            gradients = weight_gradients(
+                dy, settled, weights, engine, library, layout=call.layout, join=call.join
+            )
         assert sums is not None
         dx_terms = dx_terms_from(sums, affine, call.spans)
         return (

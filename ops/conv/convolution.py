@@ -21,6 +21,7 @@ from zoo.ops.conv import (
 )
 from zoo.ops.conv.choose import Engine, Epilogue, Route, choose
 from zoo.ops.conv.packing import Filters, Layout
+from zoo.ops.conv.weight_gradients import weight_gradients
 from zoo.ops.image import max_pool, shuffle
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import (
@@ -318,16 +319,9 @@ class _Convolve(torch.autograd.Function):
         elif ctx.needs_input:
             dx = _library(call, packed, route.input_gradient).input_gradient(dy, x, others)
         if ctx.needs_weights:
-            gradients = [torch.empty_like(weight) for weight in weights]
-
-            def fill() -> None:
-                if route.weight_gradient is Engine.SPATIAL:
-                    gradient = spatial.weight_sums(dy, x)
-                else:
-                    library = _library(call, packed, route.weight_gradient)
-                    gradient = library.weight_gradient(patches.with_channels(dy, len(packed)), x)
-                packing.unpack(gradient, gradients, call.layout, x.dtype, affine)
-
-            used = [dy, x, packed, *gradients, *([] if affine is None else [affine])]
-            side_stream.run(fill, used, call.join)
+            engine = route.weight_gradient
+            library = _library(call, packed, engine)
+            gradients = weight_gradients(
+                dy, x, weights, engine, library, layout=call.layout, join=call.join, affine=affine
+            )
         return None, dx, None, dbias, dy if ctx.adds else None, *gradients
