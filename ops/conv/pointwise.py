@@ -6,29 +6,18 @@ gradients, and takes the sums that the input's norm needs.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from zoo.ops.conv import packing
+from zoo.ops.conv import packing, pending_input
 from zoo.ops.conv.packing import Filters, Layout
-from zoo.ops.conv.patches import Patches
 from zoo.ops.conv.tiles import Tiling
-from zoo.ops.image.activation import Activation
-from zoo.ops.image.layout import new_images, pad_channels, pixels, require_like
-from zoo.ops.image.norm import (
-    Spans,
-    coefficients,
-    dx_terms_from,
-    learned,
-    new_dx_terms,
-    parameter_gradients,
-    parameters_of,
-    spans_of,
-)
-from zoo.ops.image.norm_act import finish_gradient, settle
+from zoo.ops.image.layout import new_images, pixels
+from zoo.ops.image.norm import learned, new_dx_terms
+from zoo.ops.image.norm_act import settle
 from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.runtime import side_stream
 from zoo.ops.runtime.autograd import first_order
@@ -101,37 +90,11 @@ def convolve(
     filters.require_input(source.x)
     settled = None if finishes(source) else settle(source)
     value = (source if settled is None else Pending(settled, filters.inputs)).for_kernels()
-    x, addend = value.x, None if value.addend is None else pad_channels(value.addend)
-    require_like(x, x.shape, residual=addend)
-    shares = source.shared and (addend is not None or x.requires_grad)
-    weights, join = side_stream.awaited(filters.weights)
-    call = _Call(
-        filters.layout(x.shape[1], Patches()),
-        *tilings,
-        spans_of([value]),
-        value.activation,
-        shares,
-        join,
-    )
-    affine = coefficients([value]) if value.norms else None
-    y, sums, dx_terms, *view = _Pointwise.apply(
-        call, x, value.dx_terms, addend, affine, *parameters_of([value]), *weights
-    )
+    shares = source.shared and (value.addend is not None or value.x.requires_grad)
+    arguments = pending_input.arguments(value, filters, shares)
+    y, sums, dx_terms, *view = _Pointwise.apply(tilings, *arguments)
     again = view[0] if shares else settled if source.shared else None
     return Pending(y, filters.outputs, norms, sums=sums, dx_terms=dx_terms, source=again)
-
-
-class _Call(NamedTuple):
-    layout: Layout
-    forward: Any
-    backward: Tiling
-    #: Of the input's norms.
-    spans: Spans
-    activation: Activation
-    #: Whether the input has later readers, who get it as one more result.
-    shares_input: bool
-    #: Where the weights' gradients wait for the second stream.
-    join: Node | None
 
 
 class _Pointwise(torch.autograd.Function):
@@ -140,28 +103,27 @@ class _Pointwise(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        call: _Call,
+        tilings: tuple[Tiling, Tiling],
+        call: pending_input.Call,
         x: Tensor,
         dx_terms: Tensor | None,
         addend: Tensor | None,
         affine: Tensor | None,
         *parameters: Any,
     ) -> tuple[Tensor, ...]:
-        count = 2 * len(call.spans.starts)
-        weights = parameters[count:]
+        weights = parameters[len(call.learned) :]
         packed = packing.pack(weights, call.layout, x).weight
         settled = None if addend is None else new_images(x)
         y, sums = forward(
             x,
             packed,
-            call.forward,
+            tilings[0],
             affine=affine,
             addend=addend,
             settled=settled,
             activation=call.activation.value,
         )
-        ctx.call, ctx.learned = call, learned(parameters[:count])
-        ctx.hands_dx_terms = dx_terms is not None
+        ctx.call, ctx.tiling = call, tilings[1]
         ctx.save_for_backward(x, y, settled, packed, affine, *weights)
         ctx.mark_non_differentiable(sums)
         ctx.set_materialize_grads(False)
@@ -178,14 +140,14 @@ class _Pointwise(torch.autograd.Function):
         others: Tensor | None = None,
     ) -> tuple[Tensor | None, ...]:
         x, y, settled, packed, affine, *weights = ctx.saved_tensors
-        call, sums, dx_terms = ctx.call, None, None
+        call, sums = ctx.call, None
         if affine is not None:
-            sums = x.new_empty((call.backward.partials, 2, x.shape[1]), dtype=torch.float64)
+            sums = x.new_empty((ctx.tiling.partials, 2, x.shape[1]), dtype=torch.float64)
         masked, weight_sums = backward(
             torch.zeros_like(y) if dy is None else dy,
             x,
             packed,
-            call.backward,
+            ctx.tiling,
             others,
             y=None if output_dx_terms is None else y,
             dx_terms=output_dx_terms,
@@ -194,20 +156,8 @@ class _Pointwise(torch.autograd.Function):
             sums=sums,
             activation=call.activation.value,
         )
-        dx = masked
-        if sums is not None:
-            dx_terms = dx_terms_from(sums, affine, call.spans)
-            if not ctx.hands_dx_terms:
-                dx = finish_gradient(masked, x, dx_terms, affine)
+        of_input = pending_input.gradients(call, masked, x, sums, affine)
         gradients: list[Any] = [None] * len(weights)
         if dy is not None and any(learned(weights)):
             gradients = weight_gradients(x, weight_sums, weights, call.layout, call.join)
-        return (
-            None,
-            dx,
-            dx_terms if ctx.hands_dx_terms else None,
-            None if settled is None else masked,
-            None,
-            *parameter_gradients(dx_terms, call.spans, ctx.learned),
-            *gradients,
-        )
+        return None, *of_input, *gradients

@@ -12,6 +12,7 @@ from zoo.ops.checks.convolutions import residual_case
 from zoo.ops.conv import pointwise, tiles
 from zoo.ops.conv.convolution import convolve
 from zoo.ops.conv.packing import Filters
+from zoo.ops.image.activation import Activation
 from zoo.ops.image.norm_act import settle
 from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.runtime import card
@@ -66,7 +67,7 @@ def test_nan_gets_through_a_pending_relu(device):
     x = torch.randn(2, 8, 3, 3, device=device, dtype=torch.float16)
     x[0, 0, 0, 0] = float("nan")
     norm = Norm(8, training=True)
-    source = Pending(x, 8, (norm,), pointwise.Activation.RELU)
+    source = Pending(x, 8, (norm,), Activation.RELU)
     weight = torch.randn(8, 8, 1, 1, device=device)
     assert convolve(source, Filters((weight,)), (norm,)).x.isnan().all()
 
