@@ -51,8 +51,8 @@ def _input(layer: Folded) -> Tensor:
 
 
 def _packed(like: Tensor, filters: packing.Filters, affines: list[Tensor]) -> Packed:
-    if any([affine.shape[1] != filters.outputs for affine in affines]):
-        raise ValueError(f"The norm does not have the convolution's {filters.outputs} channels.")
+    for affine in affines:
+        filters.require_norm(affine.shape[1])
     return packing.pack(filters.weights, filters.layout(filters.inputs, Patches()), like, affines)
 
 

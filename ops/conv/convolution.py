@@ -28,7 +28,6 @@ from zoo.ops.image.layout import (
     new_images,
     new_sums,
     pad_channels,
-    padded,
     pixels,
     trim_channels,
     wants_gradient,
@@ -177,8 +176,8 @@ def _run(
     """The result, with its `moments` if they are wanted and one of our kernels makes it."""
     dtype, stride, padding = compute_dtype(source.x), list(filters.stride), list(filters.padding)
     filters.require_input(source.x)
-    if any([affine.shape[1] != padded(filters.outputs) for affine in affines]):
-        raise ValueError(f"The norm does not have the convolution's {filters.outputs} channels.")
+    for affine in affines:
+        filters.require_norm(affine.shape[1], is_padded=True)
     # A compiled graph may not change a gradient in place, and sums gradients well enough itself.
     shares = source.shared and route.adds_gradients and not torch.compiler.is_compiling()
     # The later readers get this op's view of the input, which must have the input's dtype.

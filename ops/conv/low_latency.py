@@ -101,10 +101,7 @@ def convolve(
         addend = pad_channels(addend)
         require_like(y, y.shape, residual=addend)
     for norm in norms:
-        if norm.width != filters.outputs:
-            raise ValueError(
-                f"The norm does not have the convolution's {filters.outputs} channels."
-            )
+        filters.require_norm(norm.width)
         fields["scale"], fields["shift"] = fixed_coefficients(x, norm)[:2]
     weight = filters.weights[0]
     if not reads_in_place(filters, x.dtype):

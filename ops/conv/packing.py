@@ -51,6 +51,10 @@ class Filters(NamedTuple):
         if any([weight.dtype not in DTYPES for weight in self.weights]):
             raise TypeError(f"The input is {x.dtype}, but the weight is {self.weights[0].dtype}.")
 
+    def require_norm(self, width: int, *, is_padded: bool = False) -> None:
+        if width != (padded(self.outputs) if is_padded else self.outputs):
+            raise ValueError(f"The norm does not have the convolution's {self.outputs} channels.")
+
     def layout(self, depth: int, cuts: Patches) -> Layout:
         """Of the dense weight, for an input of `depth` channels that was cut into these patches."""
         size = list(self.weights[0].shape[2:])
