@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from zoo.ops.image.layout import (
+    ceil_div,
     new_images,
     require_like,
     trim_channels,
@@ -55,19 +56,15 @@ def depthwise_7x7(source: Pending, weight: Tensor, bias: Tensor | None = None) -
     return Pending(z, width, source=view[0] if shares else again)
 
 
-def _count(size: int, part: int) -> int:
-    return (size + part - 1) // part
-
-
 def _geometry(x: Tensor) -> dict[str, int]:
     """The batch's lines are cut into as many ranges as fill the GPU once."""
     images, channels, height, width = x.shape
-    across = _count(_count(width, _COLUMNS) * channels, 32)
+    across = ceil_div(ceil_div(width, _COLUMNS) * channels, 32)
     ranges = _WARPS * max(1, _BLOCKS * multiprocessors(x.device) // across)
-    lines = _count(images * height, ranges)
+    lines = ceil_div(images * height, ranges)
     # A range that ends within an image also walks 3 lines of each neighbour.
     lines += -lines % height if -lines % height < SIZE else 0
-    ranges = _WARPS * _count(_count(images * height, lines), _WARPS)
+    ranges = _WARPS * ceil_div(ceil_div(images * height, lines), _WARPS)
     sizes = {"images": images, "height": height, "width": width, "channels": channels}
     return {**sizes, "ranges": ranges, "lines": lines}
 
@@ -115,7 +112,7 @@ def _parameter_gradients(
     dy: Tensor, x: Tensor, parameters: list[Tensor], join: Node | None
 ) -> list[Tensor]:
     geometry, channels = _geometry(x), x.shape[1]
-    partials = geometry["ranges"] // _WARPS * _count(x.shape[3], _COLUMNS)
+    partials = geometry["ranges"] // _WARPS * ceil_div(x.shape[3], _COLUMNS)
     shapes = [(channels, 1, SIZE, SIZE), (channels,)]
     sums = [x.new_empty((partials, *shape), dtype=torch.float64) for shape in shapes]
     totals = [each.new_empty(shapes[place]) for place, each in enumerate(parameters)]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from zoo.ops.conv import tiles
-from zoo.ops.image.layout import new_images, new_sums, padded, pixels
+from zoo.ops.image.layout import ceil_div, new_images, new_sums, padded, pixels
 from zoo.ops.image.max_pool import unpool_kernel
 from zoo.ops.image.norm import add_partials
 from zoo.ops.image.norm_act import backward_kernel, new_mask
@@ -46,13 +46,9 @@ def passes(x: Tensor, outputs: int, *geometry: Sequence[int]) -> Passes:
         return Passes()
     inputs, width = padded(x.shape[1]), x.shape[3]
     parts = ((inputs, _DEPTH), (outputs, _DEPTH), (width, _STRIP))
-    full = prod([size / part / _count(size, part) for size, part in parts]) >= _LEAST_FILL
+    full = prod([size / part / ceil_div(size, part) for size, part in parts]) >= _LEAST_FILL
     weight = min(inputs, outputs) <= _DEPTH and width <= _WIDEST
     return Passes(full and inputs <= _DEPTH, full and outputs <= _DEPTH, weight)
-
-
-def _count(size: int, part: int) -> int:
-    return -(-size // part)
 
 
 def _sizes(x: Tensor) -> dict[str, Any]:
@@ -60,8 +56,8 @@ def _sizes(x: Tensor) -> dict[str, Any]:
 
 
 def _partials(x: Tensor, outputs: int) -> int:
-    steps = len(x) * _count(x.shape[3], _STRIP) * (_count(x.shape[2], 2) + 1)
-    most = 2 * multiprocessors(x.device) // _count(outputs, _DEPTH)
+    steps = len(x) * ceil_div(x.shape[3], _STRIP) * (ceil_div(x.shape[2], 2) + 1)
+    most = 2 * multiprocessors(x.device) // ceil_div(outputs, _DEPTH)
     return max(1, min(most, steps // _FEWEST_STEPS))
 
 
@@ -115,8 +111,8 @@ def input_gradient(dy: Tensor, weight: Tensor) -> Tensor:
 def weight_sums(dy: Tensor, x: Tensor) -> Tensor:
     """The (partials, outputs, taps) terms of the dense weight's gradient."""
     (images, inputs, height, width), outputs = x.shape, dy.shape[1]
-    chunks = _count(images * (height + 1) * (width + 1), _CHUNK)
-    most = multiprocessors(x.device) // (_count(inputs, _DEPTH) * _count(outputs, _DEPTH))
+    chunks = ceil_div(images * (height + 1) * (width + 1), _CHUNK)
+    most = multiprocessors(x.device) // (ceil_div(inputs, _DEPTH) * ceil_div(outputs, _DEPTH))
     partials = max(1, min(most, chunks // _FEWEST_CHUNKS))
     sums = x.new_empty((partials, outputs, 9 * inputs), dtype=torch.float32)
     _backward(x.dtype, dy=dy, x=x, weight_sums=sums, partials=partials, **_sizes(x))

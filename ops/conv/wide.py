@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zoo.ops.conv import tiles
 from zoo.ops.conv.packing import Filters
-from zoo.ops.image.layout import new_images
+from zoo.ops.image.layout import ceil_div, new_images
 from zoo.ops.image.pending import Pending
 from zoo.ops.runtime.binding import Kernel, multiprocessors
 
@@ -51,8 +51,8 @@ def passes(source: Pending, filters: Filters, layer: tiles.Layer) -> Passes:
 
     def fills(read: int, written: int) -> bool:
         width, partials = _tiling(x, rows, written)
-        count = _count(rows, _HEIGHT)
-        fill = count * (written // width) / (_count(count, partials) * multiprocessors(x.device))
+        count = ceil_div(rows, _HEIGHT)
+        fill = count * (written // width) / (ceil_div(count, partials) * multiprocessors(x.device))
         least = _LEAST_STORING_FILL if size == 1 and written >= 2 * read else _LEAST_FILL
         return read % _DEPTH == 0 and written % width == 0 and (fill >= least or ANY_BATCH)
 
@@ -62,23 +62,19 @@ def passes(source: Pending, filters: Filters, layer: tiles.Layer) -> Passes:
     return Passes(result and fills(inputs, outputs), gradient and fills(outputs, inputs))
 
 
-def _count(size: int, part: int) -> int:
-    return -(-size // part)
-
-
 def _windows(x: Tensor, stride: int) -> int:
-    return len(x) * _count(x.shape[2], stride) * _count(x.shape[3], stride)
+    return len(x) * ceil_div(x.shape[2], stride) * ceil_div(x.shape[3], stride)
 
 
 def _tiling(x: Tensor, rows: int, channels: int) -> tuple[int, int]:
     """The width of the tiles, and the fewest rows of blocks that finish as soon."""
-    count, blocks = _count(rows, _HEIGHT), multiprocessors(x.device)
+    count, blocks = ceil_div(rows, _HEIGHT), multiprocessors(x.device)
 
     def turns(width: int) -> int:
-        return _count(count, max(1, blocks // _count(channels, width)))
+        return ceil_div(count, max(1, blocks // ceil_div(channels, width)))
 
     width = min(_WIDTHS, key=lambda width: (-channels % width, turns(width) * (width + _DEPTH)))
-    return width, _count(count, turns(width))
+    return width, ceil_div(count, turns(width))
 
 
 def _launch(
@@ -109,7 +105,7 @@ def convolve(
     x: Tensor, weight: Tensor, stride: int, bias: Tensor | None = None, moments: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """The result, and its moments if they are wanted. A `bias` brings a ReLU."""
-    y = new_images(x, len(weight), [_count(side, stride) for side in x.shape[2:]])
+    y = new_images(x, len(weight), [ceil_div(side, stride) for side in x.shape[2:]])
     return _launch(x, weight, y, _windows(x, stride), moments, stride=stride, bias=bias)
 
 

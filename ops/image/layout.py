@@ -18,6 +18,10 @@ def pair(value: Pair) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
+def ceil_div(size: int, part: int) -> int:
+    return (size + part - 1) // part
+
+
 def padded(channels: int) -> int:
     return (channels + CHANNEL_MULTIPLE - 1) // CHANNEL_MULTIPLE * CHANNEL_MULTIPLE
 
