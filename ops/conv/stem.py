@@ -22,6 +22,7 @@ from zoo.ops.image.norm import (
     parameter_gradients,
     parameters_of,
     spans_of,
+    without_input,
 )
 from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.image.window import Window
@@ -81,7 +82,7 @@ def applied(
     window: Window | None = None,
 ) -> Tensor:
     """`max_pool(activation(norms(conv(x))))`, for a fixed norm and a masked activation."""
-    value = Pending(x.new_empty((0, padded(filters.outputs), 1, 1)), filters.outputs, norms)
+    value = without_input(x, filters.outputs, norms)
     affine, parameters = coefficients([value]), parameters_of([value])
     call = _plan(x, filters, window, *parameters)
     signs = affine if window else None

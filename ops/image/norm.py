@@ -142,10 +142,14 @@ def coefficients(inputs: Sequence[Pending]) -> Tensor:
     return affine
 
 
+def without_input(like: Tensor, width: int, norms: tuple[Norm, ...]) -> Pending:
+    """An empty batch under norms that do not train, and so need no input."""
+    return Pending(like.new_empty((0, padded(width), 1, 1)), width, norms)
+
+
 def fixed_coefficients(like: Tensor, norm: Norm) -> Tensor:
-    """Those of a norm that does not train, which need no input."""
-    empty = like.new_empty((0, padded(norm.width), 1, 1))
-    return coefficients([Pending(empty, norm.width, (norm,))])
+    """Those of a norm that does not train."""
+    return coefficients([without_input(like, norm.width, (norm,))])
 
 
 def new_dx_terms(x: Tensor) -> Tensor:
