@@ -4,7 +4,7 @@ A chain runs its convolution, and may leave its norm and activation pending for 
 Results are in channels_last, with the channels padded by zeros to a multiple of 8.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -50,7 +50,7 @@ class Stacked(NamedTuple):
     def given(self, values: Values) -> Stack | None:
         """None if its kernel reads the weight as it is."""
         norms = [chain.lone_norm(values) for chain in self.folds]
-        if self.reader and self.reader.expects_few_pixels(values):
+        if self.reader and low_latency_tile([self.reader], values):
             filters, norms = self.reader.filters(values), []
             if low_latency.reads_in_place(filters, compute_dtype(filters.weights[0])):
                 return None
@@ -153,25 +153,12 @@ class Chain:
         return self.conv is not None and not (self.trains or is_differentiable(self.end.node))
 
     @cached_property
-    def _input_shape(self) -> tuple[Any, ...]:
+    def input_shape(self) -> tuple[Any, ...]:
         return shape_of(self.source.node)
-
-    def expects_few_pixels(self, values: Values) -> bool:
-        """Whether the low-latency kernel will take it, if that is known before its input is."""
-        if not (FEW_PIXELS in values and self.infers):
-            return False
-        if (shape := evaluated(self._input_shape, values[FEW_PIXELS])) is None:
-            return False
-        filters = self.filters(values)
-        return low_latency.tile_for(filters.weights[0], shape, filters) is not None
 
     def tile(self, values: Values) -> Tile | None:
         """Of the low-latency kernel, if that takes it."""
-        if FEW_PIXELS not in values or self.depthwise or not self.infers:
-            return None
-        source = values[self.source.node]
-        x, before = self.given(values), source if isinstance(source, Depthwise) else None
-        return low_latency.tile_for(x, x.shape, self.filters(values), before)
+        return low_latency_tile([self], values, values[self.source.node])
 
     def inferred(
         self,
@@ -190,12 +177,10 @@ class Chain:
         """This depthwise layer, if the 1×1 that alone reads it can compute it while loading."""
         assert self.conv is not None
         source, conv = self.read(values), self.conv.detail
-        if not (FEW_PIXELS in values and source.settled):
+        layer = Depthwise(source.x, values[conv.weight], conv.stride[0], None, self.activated_by)
+        if not (source.settled and low_latency_tile([reader], values, layer)):
             return None
-        after = next(iter(self.norms(values)), None), self.activated_by
-        layer = Depthwise(source.x, values[conv.weight], conv.stride[0], *after)
-        tile = low_latency.tile_for(source.x, source.x.shape, reader.filters(values), layer)
-        return layer if tile else None
+        return layer._replace(norm=next(iter(self.norms(values)), None))
 
     def given(self, values: Values) -> Tensor:
         """The tensor behind its source."""
@@ -238,11 +223,14 @@ class Chain:
 
     def start(self, values: Values) -> Pending:
         """Run the convolution. The norm and activation wait for the reader."""
-        norms = self.norms(values)
         if tile := self.tile(values):
-            raw = self.inferred(values, tile, ())
+            norms, raw = self.norms(values), self.inferred(values, tile, ())
             return Pending(raw, self.end.width, norms, self.activated_by)
-        source = self.read(values)
+        return self.convolved(values)
+
+    def convolved(self, values: Values) -> Pending:
+        """`start`, for a chain that has no `tile`."""
+        norms, source = self.norms(values), self.read(values)
         if self.conv is None:
             return source._replace(norms=norms, activation=self.activated_by)
         if self.depthwise_7x7:
@@ -255,15 +243,16 @@ class Chain:
             y = self.handed_on(values, convolve(source, self.filters(values), norms))
         return y._replace(activation=self.activated_by)
 
-    def finish(self, values: Values) -> Tensor:
-        if tile := self.tile(values):
+    def finish(self, values: Values, tile: Tile | None) -> Tensor:
+        """Run all of it, given its `tile`."""
+        if tile:
             return self.inferred(values, tile, self.norms(values), self.activated_by)
         if self.rectifies:
             return self.rectified(values).x
         if self.depthwise and not self.depthwise_7x7:
             arguments = self._depthwise(values, self.norms(values))
             return depthwise(**arguments, activation=self.activated_by)
-        return settle(self.start(values))
+        return settle(self.convolved(values))
 
     def rectified(self, values: Values, **options: Any) -> Pending:
         return self.handed_on(values, convolve_relu(self.folded(values), **options))
@@ -281,6 +270,30 @@ class Chain:
         tensors = {"source": self.read(values), "weight": values[conv.weight]}
         geometry = {"stride": conv.stride[0], "dilation": conv.dilation[0]}
         return {**tensors, **geometry, "norm": norms[0] if norms else None}
+
+
+def merged_filters(chains: Sequence[Chain], values: Values) -> Filters:
+    """Of convolutions that have the same input and geometry."""
+    each = [chain.filters(values) for chain in chains]
+    return each[0]._replace(weights=tuple([filters.weights[0] for filters in each]))
+
+
+def low_latency_tile(
+    chains: Sequence[Chain], values: Values, source: Tensor | Pending | Depthwise | None = None
+) -> Tile | None:
+    """None unless the low-latency kernel takes the chains' convolutions of `source`, as one.
+
+    Before the source is there, the call's sizes must tell its shape.
+    """
+    if FEW_PIXELS not in values or not all(each.infers and not each.depthwise for each in chains):
+        return None
+    filters = merged_filters(chains, values)
+    if source is None:
+        shape = evaluated(chains[0].input_shape, values[FEW_PIXELS])
+        return None if shape is None else low_latency.tile_for(filters.weights[0], shape, filters)
+    x = source if isinstance(source, Tensor) else source.x
+    before = source if isinstance(source, Depthwise) else None
+    return low_latency.tile_for(x, x.shape, filters, before)
 
 
 def chain_from(first: Op) -> Chain | None:

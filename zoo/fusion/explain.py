@@ -11,16 +11,14 @@ import torch
 from torch import fx, nn
 
 from zoo.fusion.accelerated import accelerated, is_fusable_layer
-from zoo.fusion.chain import Chain
+from zoo.fusion.chain import FEW_PIXELS, Chain, Values, low_latency_tile
 from zoo.fusion.fusions.back_to_back import BackToBack
 from zoo.fusion.graph import example, layers_around, name_of
 from zoo.fusion.operations import Kind
 from zoo.fusion.plan import Step
 from zoo.fusion.program import Program, compile_graph
 from zoo.fusion.tracing import Inspector, Untraceable
-from zoo.ops.conv import low_latency
 from zoo.ops.conv.choose import Epilogue, choose
-from zoo.ops.conv.packing import Filters
 from zoo.ops.image.pending import Pending
 from zoo.ops.runtime import backend
 from zoo.ops.runtime.torch_private import call_as_written, size_hint
@@ -89,7 +87,8 @@ class _Account:
                 ]
             idle = region.small and len(program.regions) > 1
             self.pieces += not (idle or region.refusal or region.second_order)
-            few = region.plan.has_few_pixels(region.plan.traced_sizes)
+            sizes = region.plan.traced_sizes
+            few: Values = {FEW_PIXELS: sizes} if region.plan.has_few_pixels(sizes) else {}
             for step in region.plan.steps:
                 engines = {each.conv: _engine(each, step, few) for each in step.chains if each.conv}
                 for op in step.covers:
@@ -169,7 +168,7 @@ def _kind_of(node: fx.Node, kind: Kind) -> str | None:
     return _KINDS.get(kind) or next(named, None)
 
 
-def _engine(chain: Chain, step: Step, few_pixels: bool) -> str:
+def _engine(chain: Chain, step: Step, few_pixels: Values) -> str:
     """Of the forward pass. Which dense kernel it is depends on the card."""
     assert chain.conv is not None
     x, conv = example(chain.source.node), chain.conv.detail
@@ -179,13 +178,13 @@ def _engine(chain: Chain, step: Step, few_pixels: bool) -> str:
         return "a matrix kernel, chosen on the GPU"
     one = torch.empty((), dtype=example(chain.conv.node).dtype, device=x.device)
     source = Pending(one.expand([*map(size_hint, x.shape)]), chain.source.width)
-    filters = Filters((one.expand(conv.shape),), *conv[3:6])
-    if few_pixels and chain.infers and low_latency.tile_for(one, source.x.shape, filters):
+    values: Values = {**few_pixels, conv.weight: one.expand(conv.shape)}
+    if low_latency_tile([chain], values, source):
         return "low-latency kernel"
     if isinstance(step, BackToBack) and step.takes(source.x):
         return "back-to-back kernel"
     mode = Epilogue.MOMENTS if chain.trains else Epilogue.RELU if chain.rectifies else Epilogue.NONE
-    return choose(source, filters, mode).result.value
+    return choose(source, chain.filters(values), mode).result.value
 
 
 def _layer_of(node: fx.Node, path: str) -> str:

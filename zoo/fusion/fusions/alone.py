@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from zoo.fusion.chain import Chain, Values
 from zoo.fusion.matching import Matching
 from zoo.fusion.operations import Op
 from zoo.fusion.plan import Step
 from zoo.ops.conv.choose import IMAGE_CHANNELS
+from zoo.ops.conv.low_latency import Depthwise
 from zoo.ops.image.norm_act import norm_act
+from zoo.ops.image.pending import Pending
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,18 +26,19 @@ class Alone(Step):
     reader: Chain | None = None
 
     def run(self, values: Values) -> None:
+        values[self.chains[0].end.node] = self._result(values)
+
+    def _result(self, values: Values) -> Tensor | Pending | Depthwise:
         (chain,) = self.chains
         if self.reader and (deferred := chain.deferred(values, self.reader)):
-            values[chain.end.node] = deferred
-        elif not self.places and chain.tile(values):
-            values[chain.end.node] = chain.finish(values)
-        elif self.leaves_mask:
-            values[chain.end.node] = chain.rectified(values, leaves_mask=True)
-        elif self.places:
+            return deferred
+        if self.places:
             y = chain.start(values)
-            (values[chain.end.node],) = norm_act([y], into=self.offers(values, y.x))
-        else:
-            values[chain.end.node] = chain.start(values) if self.pending else chain.finish(values)
+            return norm_act([y], into=self.offers(values, y.x))[0]
+        tile = chain.tile(values)
+        if self.leaves_mask and not tile:
+            return chain.rectified(values, leaves_mask=True)
+        return chain.convolved(values) if self.pending and not tile else chain.finish(values, tile)
 
     @property
     def can_place(self) -> bool:

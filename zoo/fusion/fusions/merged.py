@@ -4,14 +4,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from zoo.fusion.chain import FEW_PIXELS, Chain, Stacked, Values
+from zoo.fusion.chain import Chain, Stacked, Values, low_latency_tile, merged_filters
 from zoo.fusion.idioms import WIDEST_SHUFFLE
 from zoo.fusion.matching import Matching
 from zoo.fusion.operations import Kind, Op
 from zoo.fusion.plan import Step
 from zoo.ops.conv import low_latency
 from zoo.ops.conv.convolution import convolve
-from zoo.ops.conv.packing import Filters
 from zoo.ops.image.norm_act import norm_act
 from zoo.ops.image.pending import Pending
 from zoo.ops.runtime.binding import CHANNEL_MULTIPLE, PARTS
@@ -24,11 +23,10 @@ class Merged(Step):
 
     def run(self, values: Values) -> None:
         first, widths = self.chains[0], [chain.end.width for chain in self.chains]
-        filters = Filters(tuple([chain.filters(values).weights[0] for chain in self.chains]))
+        filters = merged_filters(self.chains, values)
         norms = [chain.lone_norm(values) for chain in self.chains]
         source = first.read(values)
-        infers = FEW_PIXELS in values and all(chain.infers for chain in self.chains)
-        if infers and (tile := low_latency.tile_for(source.x, source.x.shape, filters)):
+        if tile := low_latency_tile(self.chains, values, source):
             y = Pending(low_latency.convolve(source, filters, tile), filters.outputs, tuple(norms))
         else:
             y = first.handed_on(values, convolve(source, filters, tuple(norms)))

@@ -40,7 +40,7 @@ class Residual(Step):
         alike = dtypes[0] == dtypes[1]
         plain = alike and not (self.keep or self.places or main.activation)
         if plain and not is_differentiable(self.own[-1].node) and (tile := main.tile(values)):
-            added = shortcut.finish(values)
+            added = shortcut.finish(values, shortcut.tile(values))
             return main.inferred(values, tile, main.norms(values), self.activation, added)
         if alike and self.folds:
             if shortcut.ops:
