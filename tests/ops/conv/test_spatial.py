@@ -9,30 +9,13 @@ from zoo import accelerate
 from zoo.layers import freeze_bn
 from zoo.ops.checks import harness
 from zoo.ops.checks.convolutions import spatial_case
-from zoo.ops.conv import spatial, tiles
+from zoo.ops.conv import spatial
 from zoo.ops.runtime.backend import cuda_math
 
+FAMILY = "3x3"
 # Images, inputs, outputs, height and width.
 SHAPES = [(2, 64, 64, 4, 56), (3, 24, 72, 5, 9), (1, 56, 16, 3, 61), (9, 8, 8, 1, 1)]
 LARGE = [(40, 64, 192, 56, 56), (3, 64, 64, 224, 224), (7, 48, 136, 75, 113)]
-
-
-@pytest.fixture
-def device(kernel_device):
-    if not tiles.available(torch.empty(0, dtype=torch.bfloat16, device=kernel_device), "3x3"):
-        pytest.skip("The 3×3 kernels need compute capability 9.")
-    return kernel_device
-
-
-@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=str)
-def draw(request, device):
-    generator = torch.Generator().manual_seed(0)
-
-    def integers(*shape):
-        x = torch.randint(-2, 3, shape, generator=generator).to(device, request.param)
-        return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
-
-    return integers
 
 
 def shapes(device, small, large):

@@ -9,12 +9,13 @@ from tests.ops.emulator import H100, emulate
 from zoo import accelerate
 from zoo.layers import freeze_bn
 from zoo.ops.checks import harness, wide_layers
-from zoo.ops.conv import tiles, wide
+from zoo.ops.conv import wide
 from zoo.ops.conv.choose import Engine, Epilogue, choose
 from zoo.ops.conv.packing import Filters
 from zoo.ops.image.pending import Pending
 from zoo.ops.runtime.backend import cuda_math
 
+FAMILY = "wide"
 # Images, inputs, outputs, height, width, and the filter's size and stride.
 SHAPES = [
     (3, 24, 136, 9, 8, 3, 1),
@@ -28,22 +29,6 @@ LARGE = [
     (9, 128, 192, 29, 30, 3, 2),
     (16, 512, 1024, 28, 28, 1, 2),
 ]
-
-
-@pytest.fixture
-def device(kernel_device):
-    if not tiles.available(torch.empty(0, dtype=torch.bfloat16, device=kernel_device), "wide"):
-        pytest.skip("The wide kernel needs compute capability 9.")
-    return kernel_device
-
-
-@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=str)
-def draw(request, device):
-    def integers(*shape):
-        x = torch.randint(-2, 3, shape).to(device, request.param)
-        return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
-
-    return integers
 
 
 def layers(draw, shapes=SHAPES):
