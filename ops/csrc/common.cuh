@@ -88,6 +88,13 @@ __device__ __forceinline__ void await_inputs() {
 #endif
 }
 
+// Asks the L2 cache for an address. That changes no value, so it may come before `await_inputs`.
+__device__ __forceinline__ void prefetch(const void* at) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+#endif
+}
+
 // Launches on the context's stream, with `bytes` of dynamic shared memory. An empty grid is
 // skipped.
 template <typename... Params, typename... Args>

@@ -40,13 +40,6 @@ constexpr int kCacheLine = 128;
 // beside one of the kernel before only if both leave room, whatever their own needs.
 constexpr int kCarveout = 71;
 
-// It changes no result, so it may come before `await_inputs()`.
-__device__ __forceinline__ void prefetch(const void* at) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
-#endif
-}
-
 // Reads past the multiprocessor's own cache, which is left to x.
 template <typename Value>
 __device__ __forceinline__ Value load_once(const Value* at) {

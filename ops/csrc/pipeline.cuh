@@ -63,11 +63,7 @@ __device__ __forceinline__ void copy_tap(void* to, const CUtensorMap* map, Barri
 }
 
 // These ask for memory to be brought to the L2 cache. The bytes are whole pieces of 16.
-__device__ __forceinline__ void prefetch(const void* from) {
-  ZOO_HOPPER("prefetch.global.L2 [%0];" ::"l"(from));
-}
-
-__device__ __forceinline__ void prefetch(const void* from, int bytes) {
+__device__ __forceinline__ void prefetch_run(const void* from, int bytes) {
   ZOO_HOPPER("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 

@@ -217,7 +217,7 @@ __device__ __forceinline__ void prefetch_row(const WideParams& p, uint64_t row) 
   if (row == kNoRow) return;
   const int left = blockIdx.x * Width, bytes = min(Width, p.y.channels - left) * sizeof(T);
   const auto ask = [&](const RowsIn& rows) {
-    if (rows.data) prefetch(static_cast<const T*>(rows.data) + row * rows.pitch + left, bytes);
+    if (rows.data) prefetch_run(static_cast<const T*>(rows.data) + row * rows.pitch + left, bytes);
   };
   ask(p.addend), ask(p.behind);
   if (p.mask) prefetch(p.mask + (row * p.y.channels + left) / kLanes);

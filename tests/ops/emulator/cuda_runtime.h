@@ -557,6 +557,5 @@ void copy_tap(void* to, const CUtensorMap* given, uint64_t* barrier, int channel
   });
 }
 
-template <typename... Place>
-void prefetch(Place...) {}
+static void prefetch_run(const void*, int) {}
 static void prefetch_map(const CUtensorMap*) {}
