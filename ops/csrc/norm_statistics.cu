@@ -58,6 +58,8 @@ struct TotalsParams {
 };
 
 constexpr int kSlices = kThreads / kLanes;
+// With no such bound, the compiler saves registers by waiting for one load after another.
+constexpr int kSummingBlocks = 3;
 
 template <typename T, bool Copies>
 __global__ void __launch_bounds__(kThreads, 2) moments_kernel(const MomentsParams p) {
@@ -94,29 +96,48 @@ __global__ void __launch_bounds__(kThreads, 2) moments_kernel(const MomentsParam
 
 __device__ __forceinline__ double2 plus(double2 a, double2 b) { return {a.x + b.x, a.y + b.y}; }
 
-// Both totals of this thread's channel. They are right where threadIdx.y is 0.
+// Both totals of this thread's channel. They are right where threadIdx.y is 0. The whole step waits
+// for them, so all of a thread's terms are in flight at once.
 __device__ __forceinline__ double2 add_partials(const double* sums, int partials, int channels,
                                                 int channel) {
-  __shared__ double2 slices[kSlices][kLanes];
+  constexpr int kInFlight = 9, kWarps = kThreads / kWarp, kRows = kWarp / kLanes;
+  __shared__ double2 warps[kWarps][kLanes];
   double2 total = {0, 0};
-  if (channel < channels) {
-#pragma unroll 9
-    for (int partial = threadIdx.y; partial < partials; partial += kSlices) {
-      total.x += sums[int64_t{partial} * 2 * channels + channel];
-      total.y += sums[(int64_t{partial} * 2 + 1) * channels + channel];
+  int partial = threadIdx.y;
+  if (channel >= channels) partials = 0;
+#pragma unroll 1
+  do {
+    const double* from = sums + int64_t{partial} * 2 * channels + channel;
+    double2 terms[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i, partial += kSlices, from += kSlices * 2 * channels) {
+      if (partial < partials) terms[i] = {from[0], from[channels]};
     }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) total = plus(total, terms[i]);
+  } while (partial < partials);
+#pragma unroll
+  for (int bit = kLanes; bit < kWarp; bit *= 2) {
+    total = plus(total, {__shfl_xor_sync(~0u, total.x, bit), __shfl_xor_sync(~0u, total.y, bit)});
   }
-  slices[threadIdx.y][threadIdx.x] = total;
+  if (threadIdx.y % kRows == 0) warps[threadIdx.y / kRows][threadIdx.x] = total;
   __syncthreads();
   if (threadIdx.y != 0) return total;
-  // Four chains, since each addition is slow to finish.
-  double2 chains[4];
 #pragma unroll
-  for (int y = 0; y < kSlices; ++y) {
-    const double2 term = slices[y][threadIdx.x];
-    chains[y % 4] = y < 4 ? term : plus(chains[y % 4], term);
+  for (int i = 1; i < kWarps; ++i) total = plus(total, warps[i][threadIdx.x]);
+  return total;
+}
+
+// Has a value ready here, and keeps what follows from it from moving before here.
+template <typename Number>
+__device__ __forceinline__ void pin(Number& value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(Number) == 8) {
+    asm volatile("" : "+d"(value));
+  } else {
+    asm volatile("" : "+f"(value));
   }
-  return plus(plus(chains[0], chains[1]), plus(chains[2], chains[3]));
+#endif
 }
 
 template <typename Params>
@@ -129,24 +150,31 @@ __device__ __forceinline__ int norm_of(const Params& p, int channel) {
   return found;
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kSummingBlocks)
     coefficients_kernel(const __grid_constant__ CoefficientsParams p) {
   const int channel = blockIdx.x * kLanes + threadIdx.x, i = norm_of(p, channel);
   const int c = i < 0 ? 0 : channel - p.starts[i];
-  // The whole step waits for this kernel, so its divisions go before its own wait.
-  const double per_row = 1.0 / p.rows, unbiased = double(p.rows) / (p.rows - 1);
+  const bool owner = i >= 0 && threadIdx.y == 0, tracked = owner && p.running_means[i];
+  // The whole step waits for this kernel, so all that can goes before its own wait.
+  if (owner && p.weights[i]) prefetch(p.weights[i] + c);
+  if (owner && p.biases[i]) prefetch(p.biases[i] + c);
+  if (tracked) prefetch(p.running_means[i] + c), prefetch(p.running_vars[i] + c);
+  if (tracked && p.batch_counts[i]) prefetch(p.batch_counts[i]);
+  double per_row = 1.0 / p.rows, unbiased = double(p.rows) / (p.rows - 1);
+  pin(per_row), pin(unbiased);
   await_inputs();
   // These loads go first, so that they wait alongside those of the sums.
-  const bool owner = i >= 0 && threadIdx.y == 0, tracked = owner && p.running_means[i];
   const float weight = owner && p.weights[i] ? p.weights[i][c] : 1.f;
-  const float bias = owner && p.biases[i] ? p.biases[i][c] : 0.f;
-  const float old_mean = tracked ? p.running_means[i][c] : 0.f;
-  const float old_variance = tracked ? p.running_vars[i][c] : 0.f;
+  float bias = owner && p.biases[i] ? p.biases[i][c] : 0.f;
+  float old_mean = tracked ? p.running_means[i][c] : 0.f;
+  float old_variance = tracked ? p.running_vars[i][c] : 0.f;
+  const int64_t count = tracked && p.batch_counts[i] ? *p.batch_counts[i] : 0;
   const int n = max(i, 0);
   const double2 total =
       add_partials(p.sums[n], i < 0 ? 0 : p.partials[n], p.sum_channels[n], p.sum_starts[n] + c);
   if (threadIdx.y != 0 || channel >= p.channels) return;
 
+  pin(bias), pin(old_mean), pin(old_variance);
   const bool training = owner && p.training[i];
   double mean = old_mean, variance = old_variance;
   if (training) {
@@ -154,10 +182,10 @@ __global__ void __launch_bounds__(kThreads)
     variance = greater(total.y * per_row - mean * mean, 0.0);
   }
   if (training && tracked) {
-    const double share = p.momenta[i] < 0 ? 1.0 / *p.batch_counts[i] : p.momenta[i];
+    const double share = p.momenta[i] < 0 ? 1.0 / count : p.momenta[i];
     p.running_means[i][c] = (1 - share) * old_mean + share * mean;
     p.running_vars[i][c] = (1 - share) * old_variance + share * variance * unbiased;
-    if (c == 0 && p.momenta[i] >= 0 && p.batch_counts[i]) ++*p.batch_counts[i];
+    if (c == 0 && p.momenta[i] >= 0 && p.batch_counts[i]) *p.batch_counts[i] = count + 1;
   }
   const float inverse = training || tracked ? 1.f / sqrtf(variance + p.eps[i]) : 1.f;
   const float scale = weight * inverse;
@@ -167,12 +195,14 @@ __global__ void __launch_bounds__(kThreads)
   p.affine[kInverseDeviation * p.channels + channel] = inverse;
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kSummingBlocks)
     dx_terms_kernel(const __grid_constant__ DxTermsParams p) {
   const int channel = blockIdx.x * kLanes + threadIdx.x, i = norm_of(p, channel);
-  const double per_row = 1.0 / p.rows;
-  await_inputs();
   const float* affine = p.affine + min(channel, p.channels - 1);
+  if (threadIdx.y <= kInverseDeviation) prefetch(affine + threadIdx.y * p.channels);
+  double per_row = 1.0 / p.rows;
+  pin(per_row);
+  await_inputs();
   const double scale = affine[kScale * p.channels], mean = affine[kMean * p.channels];
   const double inverse = affine[kInverseDeviation * p.channels];
   const auto earlier = [&](int row) {
@@ -194,7 +224,7 @@ __global__ void __launch_bounds__(kThreads)
   p.dx_terms[kGradientScale * p.channels + channel] = scale;
 }
 
-__global__ void __launch_bounds__(kThreads) totals_kernel(const TotalsParams p) {
+__global__ void __launch_bounds__(kThreads, kSummingBlocks) totals_kernel(const TotalsParams p) {
   await_inputs();
   const int channel = blockIdx.x * kLanes + threadIdx.x;
   const double2 total = add_partials(p.sums, p.partials, p.channels, channel);
