@@ -270,6 +270,8 @@ CASES = [
         "train",
     ),
     _plain(ops.avg_pool2d, (2, 20, 12, 14), 3, 2, 1, ceil_mode=True),
+    _plain(ops.avg_pool2d, (2, 8, 9, 8), 3, 2),
+    _plain(ops.avg_pool2d, (2, 8, 7, 6), 3, 2, 1, count_include_pad=False),
     _plain(ops.avg_pool2d, (2, 72, 7, 5), 3, 1, 1, count_include_pad=False),
     _plain(ops.avg_pool2d, (2, 1, 7, 9), 2),
     _plain(ops.avg_pool2d, (2, 8, 11, 9), (5, 2), (3, 4), (2, 1), ceil_mode=True),

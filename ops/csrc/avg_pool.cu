@@ -102,6 +102,43 @@ __global__ void __launch_bounds__(kThreads, 3) avg_pool_kernel(const AvgPoolPara
   });
 }
 
+// The backward pass of 3×3 windows at stride 2. A thread takes the 2×2 inputs in the corner of one
+// window, which lie in that and in the three windows before it.
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 3) corner_spread_kernel(const AvgPoolParams p) {
+  await_inputs();
+  if (first_channel() >= p.source.channels) return;
+  const AveragingAxis<3, 2> down(p, 0), across(p, 1);
+  const auto dy = column<T>(p.source, first_channel());
+  const auto dx = column<T>(p.target, first_channel());
+  const int corners[kParts] = {corners_of(p, 0), corners_of(p, 1)};
+
+  walk_pixels(p.images, corners, [&](unsigned, Pixel at) {
+    Vector<T> gradients[4] = {};
+    float shares[4] = {};
+#pragma unroll
+    for (int w = 0; w < 4; ++w) {
+      const int oy = at.y - w / 2, ox = at.x - w % 2;
+      if (unsigned(oy) >= down.outputs || unsigned(ox) >= across.outputs) continue;
+      gradients[w] = dy.load((at.image * down.outputs + oy) * across.outputs + ox);
+      shares[w] = down.share(oy) * across.share(ox);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int iy = down.start(at.y) + i / 2, ix = across.start(at.x) + i % 2;
+      if (unsigned(iy) >= down.inputs || unsigned(ix) >= across.inputs) continue;
+      float sums[kLanes] = {};
+#pragma unroll
+      for (int j = 0; j < 4 * kLanes; ++j) {
+        const int w = j / kLanes, k = j % kLanes;
+        // An input past a window's first, along an axis, lies in no window before it.
+        if ((i & w) == 0) sums[k] = fmaf(gradients[w][k], shares[w], sums[k]);
+      }
+      dx.store((at.image * down.inputs + iy) * across.inputs + ix, Vector<T>::round(sums));
+    }
+  });
+}
+
 // For one window over the whole map. A block takes some columns of one image.
 template <typename T, bool Backward>
 __global__ void __launch_bounds__(kThreads, 4) whole_map_kernel(const AvgPoolParams p) {
@@ -143,13 +180,20 @@ void avg_pool(const AvgPoolParams& p, const Context& context) {
     const auto kernel = p.backward ? whole_map_kernel<T, true> : whole_map_kernel<T, false>;
     return launch(kernel, tiling.grid, tiling.block, context, p);
   }
-  const Tiling tiling =
-      tile_pixels(p.source.channels, p.images, p.backward ? p.input_size : p.output_size, context);
   with_shape(p, [&](auto shape) {
     constexpr int K = decltype(shape)::kSize, S = decltype(shape)::kStride;
-    const auto kernel =
-        p.backward ? avg_pool_kernel<T, K, S, true> : avg_pool_kernel<T, K, S, false>;
-    launch(kernel, tiling.grid, tiling.block, context, p);
+    const int channels = p.source.channels;
+    if (!p.backward) {
+      const Tiling tiling = tile_pixels(channels, p.images, p.output_size, context);
+      launch(avg_pool_kernel<T, K, S, false>, tiling.grid, tiling.block, context, p);
+    } else if constexpr (K == 3 && S == 2) {
+      const int64_t corners = p.images * corners_of(p, 0) * corners_of(p, 1);
+      const Tiling tiling = tile_rows(channels, corners, 1, context);
+      launch(corner_spread_kernel<T>, tiling.grid, tiling.block, context, p);
+    } else {
+      const Tiling tiling = tile_pixels(channels, p.images, p.input_size, context);
+      launch(avg_pool_kernel<T, K, S, true>, tiling.grid, tiling.block, context, p);
+    }
   });
 }
 

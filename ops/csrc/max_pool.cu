@@ -144,10 +144,6 @@ struct Unpooled {
   }
 };
 
-__host__ __device__ inline int corners_of(const MaxUnpoolParams& p, int axis) {
-  return ceil_div(p.input_size[axis] + p.padding[axis], 2);
-}
-
 template <typename T, int K, int S, bool Sloped>
 __global__ void __launch_bounds__(kThreads, S == 1 ? 2 : 3)
     max_unpool_kernel(const MaxUnpoolParams p) {

@@ -34,6 +34,12 @@ struct Axis {
   }
 };
 
+// How many pairs of inputs, each at the start of a window at stride 2, cover an axis.
+template <typename Params>
+__host__ __device__ int corners_of(const Params& p, int axis) {
+  return ceil_div(p.input_size[axis] + p.padding[axis], 2);
+}
+
 template <int K, int S>
 struct Shape {
   static constexpr int kSize = K, kStride = S;
