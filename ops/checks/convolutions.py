@@ -57,6 +57,13 @@ def _projection(x: Tensor, w1: Tensor, w2: Tensor, n1: Norm, n2: Norm) -> Tensor
     return norm_act([main], addend=_layer(_again(main, x.shape[1]), w2, n2), activation=RELU)[0]
 
 
+def _after_projection(x: Tensor, w1: Tensor, w2: Tensor, w3: Tensor, *norms: Norm) -> Tensor:
+    main = _layer(_given(x)._replace(shared=True), w1, norms[0], RELU)
+    shortcut = _layer(_again(main, x.shape[1]), w2, norms[1])
+    y = _layer(main._replace(addend=shortcut.x, normed_addend=shortcut), w3, norms[2])
+    return settle(y)
+
+
 def _shuffle_unit(
     left: Tensor, right: Tensor, w1: Tensor, taps: Tensor, w2: Tensor, *norms: Norm
 ) -> list[Tensor]:
@@ -127,6 +134,7 @@ CASES = [
     _case("pair", _pair(RELU), [24], (72, 24), (20, 72)),
     _case("pair with ReLU6", _pair(Activation.RELU6), [8], (16, 8), (8, 16)),
     _case("projection", _projection, [16], (24, 16), (24, 16)),
+    _case("after a projection", _after_projection, [16], (76, 16), (76, 16), (8, 76)),
     _case("shuffle unit", _shuffle_unit, [12, 12], (12, 12), (12, 1, 3, 3), (12, 6)),
     _case("merged", _merged, [24], (16, 24), (8, 24)),
     stem_case((20, 3, 7, 7), 2, (13, 20), "train", make_window(3, 2, 1, False)),

@@ -44,9 +44,10 @@ class _BetweenNorms(torch.autograd.Function):
         x: Tensor,
         dx_terms: Tensor | None,
         addend: Tensor | None,
-        affine: Tensor,
+        affines: tuple[Tensor, Tensor | None],
         *parameters: Any,
     ) -> tuple[Any, ...]:
+        affine, addend_affine = affines
         weights = parameters[len(call.learned) :]
         packed = packing.pack(weights, call.layout, x).weight
         settled, mask = new_images(x), new_mask(x, x.shape[1])
@@ -56,6 +57,7 @@ class _BetweenNorms(torch.autograd.Function):
             y=[settled],
             addend=addend,
             affine=affine,
+            addend_affine=addend_affine,
             mask=mask,
             rows=pixels(x),
             activations=[call.activation.value],

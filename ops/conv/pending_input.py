@@ -21,7 +21,7 @@ from zoo.ops.image.norm import (
     parameters_of,
     spans_of,
 )
-from zoo.ops.image.norm_act import finish_gradient
+from zoo.ops.image.norm_act import finish_gradient, with_coefficients
 from zoo.ops.image.pending import Pending
 from zoo.ops.runtime import side_stream
 
@@ -42,12 +42,15 @@ class Call(NamedTuple):
 
 
 def arguments(value: Pending, filters: Filters, shares_input: bool) -> tuple[Any, ...]:
-    """The call, `x`, `dx_terms`, the addend, the coefficients, the norms' parameters, the weights.
+    """The call, `x`, `dx_terms`, the addend, the coefficients, the parameters, and the weights.
 
-    `value` must be padded already.
+    The coefficients are a pair: the input's and the addend's. `value` must be padded already.
     """
     x, addend = value.x, None if value.addend is None else pad_channels(value.addend)
     require_like(x, x.shape, residual=addend)
+    addend_affine = None
+    if value.normed_addend is not None:
+        addend, addend_affine = with_coefficients(value.normed_addend)
     weights, join = side_stream.awaited(filters.weights)
     parameters = parameters_of([value])
     call = Call(
@@ -61,7 +64,7 @@ def arguments(value: Pending, filters: Filters, shares_input: bool) -> tuple[Any
         join,
     )
     affine = coefficients([value]) if value.norms else None
-    return call, x, value.dx_terms, addend, affine, *parameters, *weights
+    return call, x, value.dx_terms, addend, (affine, addend_affine), *parameters, *weights
 
 
 def gradients(

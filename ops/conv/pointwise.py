@@ -108,9 +108,10 @@ class _Pointwise(torch.autograd.Function):
         x: Tensor,
         dx_terms: Tensor | None,
         addend: Tensor | None,
-        affine: Tensor | None,
+        affines: tuple[Tensor | None, Tensor | None],
         *parameters: Any,
     ) -> tuple[Tensor, ...]:
+        affine, addend_affine = affines
         weights = parameters[len(call.learned) :]
         packed = packing.pack(weights, call.layout, x).weight
         settled = None if addend is None else new_images(x)
@@ -120,6 +121,7 @@ class _Pointwise(torch.autograd.Function):
             tilings[0],
             affine=affine,
             addend=addend,
+            addend_affine=addend_affine,
             settled=settled,
             activation=call.activation.value,
         )

@@ -14,6 +14,7 @@ struct PointwiseParams {
   RowsOut y;
   const void* weight;  // (y.channels, x.channels)
   const float* affine;
+  const float* addend_affine;  // Of a norm before the sum.
   double* sums;
   int64_t rows;
   MaskedActivation activation;
@@ -98,6 +99,9 @@ __global__ void __launch_bounds__(Threads, Blocks) pointwise_kernel(const Pointw
     const float* affine = p.affine + (inside ? channel : 0);
     const auto scale = Vector<float>::load(affine + kScale * p.x.channels);
     const auto shift = Vector<float>::load(affine + kShift * p.x.channels);
+    const float* second = adds && inside ? p.addend_affine : nullptr;
+    const auto addend_scale = coefficients(second, kScale, p.x.channels, channel, 1.f);
+    const auto addend_shift = coefficients(second, kShift, p.x.channels, channel);
     const auto settled = column<T>(p.settled, blockIdx.x == 0 ? channel : -1);
     const Input input = tiles.inputs[now.stage];
     wait_for_copies(p.stages - 2);
@@ -113,8 +117,8 @@ __global__ void __launch_bounds__(Threads, Blocks) pointwise_kernel(const Pointw
       float values[kLanes];
 #pragma unroll
       for (int k = 0; k < kLanes; ++k) {
-        const float normed = fmaf(xs[i][k], scale[k], shift[k]);
-        values[k] = adds ? normed + addends[i][k] : normed;
+        const float normed = fmaf(xs[i][k], scale[k], adds ? shift[k] + addend_shift[k] : shift[k]);
+        values[k] = adds ? fmaf(addends[i][k], addend_scale[k], normed) : normed;
       }
       const auto result = activate(Vector<T>::round(values));
       input.store(i, result);

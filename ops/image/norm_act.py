@@ -111,8 +111,8 @@ def settle(value: Pending) -> Tensor:
     if value.unmasked:
         return _MaskGradient.apply(value.x)
     if value.addend is not None:
-        main = value._replace(activation=Activation.NONE, addend=None)
-        addend = Pending(value.addend, value.width)
+        main = value._replace(activation=Activation.NONE, addend=None, normed_addend=None)
+        addend = value.normed_addend or Pending(value.addend, value.width)
         return norm_act([main], addend=addend, activation=value.activation)[0]
     return value.x if value.settled else norm_act([value])[0]
 
@@ -127,6 +127,31 @@ class _MaskGradient(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, dy: Tensor) -> Tensor:
         return torch.ops.aten.threshold_backward(dy, ctx.saved_tensors[0], 0)
+
+
+def with_coefficients(value: Pending) -> tuple[Tensor, Tensor]:
+    """`x` and its norms' coefficients, for a kernel that applies them and nothing else.
+
+    To autograd, that `x` is the norms' output.
+    """
+    value = value.for_kernels()
+    affine, stand_ins = coefficients([value]), _stand_ins([value])
+    return _Unapplied.apply(value, affine, value.x, *parameters_of([value]), *stand_ins), affine
+
+
+class _Unapplied(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Pending, affine: Tensor, x: Tensor, *_: Tensor | None) -> Tensor:
+        order, defers = Order(0, [value.width], [value.width]), [True] * len(_stand_ins([value]))
+        ctx.about = spans_of([value]), learned(parameters_of([value])), order, defers
+        ctx.save_for_backward(x, affine)
+        return x.detach()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+        x, affine = ctx.saved_tensors
+        return None, None, *_differentiate([dy], [x], {}, affine, *ctx.about)
 
 
 def finish_gradient(g: Tensor, x: Tensor, dx_terms: Tensor, affine: Tensor | None = None) -> Tensor:

@@ -67,6 +67,8 @@ class Pending(NamedTuple):
     pixels: int | None = None
     #: A shortcut that is added before the activation. Only a convolution and `settle` take one.
     addend: Tensor | None = None
+    #: If norms come before that sum, the shortcut with them. Its `x` is `addend`.
+    normed_addend: "Pending | None" = None
     #: Whether `x` is a ReLU's result whose producer leaves it to the reader to mask the gradient.
     unmasked: bool = False
     #: Whether other ops of ours read the value after this convolution. They must read the `source`
@@ -87,7 +89,9 @@ class Pending(NamedTuple):
             x = torch.cat([n.reference(p) for n, p in zip(self.norms, parts, strict=True)], 1)
         elif self.norms:
             x = self.norms[0].reference(x)
-        if self.addend is not None:
+        if self.normed_addend is not None:
+            x = x + self.normed_addend.reference()
+        elif self.addend is not None:
             x = x + trim_channels(self.addend, self.width)
         return self.activation.reference(x)
 
@@ -98,4 +102,5 @@ class Pending(NamedTuple):
         if channels != self.width:
             raise ValueError(f"Expected {self.width} channels, but got {channels}.")
         x = pad_channels(self.x)
-        return Pending(x, self.width, self.norms, self.activation, addend=self.addend)
+        wider = Pending(x, self.width, self.norms, self.activation)
+        return wider._replace(addend=self.addend, normed_addend=self.normed_addend)

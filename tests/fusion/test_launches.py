@@ -18,7 +18,7 @@ LAUNCHES = {
     ("googlenet", False): 205,
     ("googlenet_v1", False): 133,
     ("resnet18", False): 143,
-    ("resnet50", False): 350,
+    ("resnet50", False): 346,
     ("resnet50", True): 76,
     ("shufflenet", False): 277,
     ("shufflenet_v2", False): 312,

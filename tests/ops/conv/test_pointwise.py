@@ -91,7 +91,7 @@ def test_bottlenecks_finish_their_sums_and_masks_in_the_next_block(
 
     ours = gradients()
     joined = [each for each in launches if each["addend"] is not None and each["activation"]]
-    assert (len(launches), len(joined)) == (7, 2 if frozen else 1)
+    assert (len(launches), len(joined)) == (7, 2)
     monkeypatch.setattr(tiles, "available", lambda *_: False)
     for actual, expected in zip(ours, gradients(), strict=True):
         # In training the two paths round the forward pass differently, which flips a few ReLUs.

@@ -52,11 +52,15 @@ class Residual(Step):
         place = self.in_place_of
         dtype = torch.promote_types(*dtypes) if place is None else dtypes[place]
         term, addend = (in_dtype(chain.start(values), dtype) for chain in self.chains)
-        if self.pending and addend.settled and not (main.activation or self.keep):
+        waits = self.pending and not (main.activation or self.keep)
+        if waits and addend.settled:
             return term._replace(activation=self.activation, addend=addend.x)
         remake = None
         if alike and shortcut.conv and addend.norms and not shortcut.depthwise:
             remake = remaker(shortcut.read(values), shortcut.filters(values))
+        normed = main.trains and shortcut.trains and not (shortcut.activation or shortcut.pinned)
+        if waits and normed and remake is None:
+            return term._replace(activation=self.activation, addend=addend.x, normed_addend=addend)
         keep = self.keep and values[self.keep.node]
         options: dict[str, Any] = {"addend": addend, "remake_addend": remake, "keep": keep}
         into = self.offers(values, term.x)
