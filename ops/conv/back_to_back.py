@@ -1,7 +1,7 @@
 """The 1×1 that ends a residual block and the one that opens the next, in one pass.
 
-It is for narrow layers with no gradients, which wait for memory. The block's result is written and
-not read again, and a projection shortcut is never stored.
+It is for narrow layers with fixed norms, which wait for memory. The block's result is written and
+not read again, and a projection shortcut is never stored. It has no backward pass of its own.
 """
 
 import torch

@@ -47,6 +47,8 @@ class Folded(NamedTuple):
     source: Pending
     filters: Filters
     norm: Norm
+    #: What `convolve_relu` would compute, if another kernel has. It then only tells autograd.
+    result: Tensor | None = None
 
 
 def _takes_kernels(x: Tensor) -> bool:
@@ -105,7 +107,7 @@ def convolve_relu(
     The projection's bias gets no gradient. With `leaves_mask`, the result's first reader is a dense
     convolution, whose kernel may be left to mask the gradient.
     """
-    source, filters, norm = main
+    source, filters, norm, result = main
     like = source.x
     if not _takes_kernels(like):
         y = _reference(source, filters, (norm,))
@@ -123,17 +125,18 @@ def convolve_relu(
     if projection is not None:
         affines.append(fixed_coefficients(like, projection.norm))
         other_route = choose(*projection[:2], Epilogue.SCALED)
-        shortcut = _run(other_route, *projection[:2], affines[1:]).x
+        # Nothing reads the shortcut of a finished result, so that stands in for it.
+        shortcut = _run(other_route, *projection[:2], affines[1:], result=result).x
     # The 1×1 kernel masks while it loads, unless a shortcut needs the masked gradient too.
     leaves_mask = leaves_mask and (adds or route.backward_tiling is None)
     masks = not (leaves_mask and tiles.available(like)) or wants_gradient(norm.bias)
-    y = _run(route, source, filters, affines, norm.bias, shortcut, relu=True, masks=masks)
+    y = _run(route, source, filters, affines, norm.bias, shortcut, True, masks, result=result)
     return y._replace(unmasked=not masks and y.x.requires_grad)
 
 
 def convolve_relu_pool(main: Folded, window: Window) -> Tensor:
     """`max_pool(relu(main))`. The 3×3 kernel has one pool of its own."""
-    source, filters, norm = main
+    source, filters, norm, _ = main
     fits = window == spatial.POOL and _takes_kernels(source.x) and min(source.x.shape[2:]) > 1
     if fits and (route := choose(source, filters, Epilogue.RELU)).result is Engine.SPATIAL:
         affines = [fixed_coefficients(source.x, norm)]
@@ -172,6 +175,7 @@ def _run(
     masks: bool = False,
     moments: bool = False,
     pools: bool = False,
+    result: Tensor | None = None,
 ) -> Pending:
     """The result, with its `moments` if they are wanted and one of our kernels makes it."""
     dtype, stride, padding = compute_dtype(source.x), list(filters.stride), list(filters.padding)
@@ -208,7 +212,7 @@ def _run(
         wants_gradient(x, bias, *weights),
         join,
     )
-    y, *more = _Convolve.apply(call, x, list(affines), bias, residual, *weights)
+    y, *more = _Convolve.apply(call, x, list(affines), bias, residual, result, *weights)
     again = more[0] if shares else settled if source.shared else None
     return Pending(y, filters.outputs, sums=more[-1] if len(more) > shares else None, source=again)
 
@@ -247,6 +251,7 @@ class _Convolve(torch.autograd.Function):
         affines: list[Tensor],
         bias: Tensor | None,
         residual: Tensor | None,
+        result: Tensor | None,
         *weights: Tensor,
     ) -> tuple[Tensor, ...]:
         filters = call.layout["packed_shape"][0]
@@ -254,7 +259,9 @@ class _Convolve(torch.autograd.Function):
         affine, shift = affines[0] if affines else None, shift if call.relu else None
         route, sums, more = call.route, None, [x] if call.shares_input else []
         choices: Sequence[Tensor] = ()
-        if route.forward_tiling is not None:
+        if result is not None:
+            y = result.detach()
+        elif route.forward_tiling is not None:
             y, sums = pointwise.forward(x, packed, route.forward_tiling)
         elif call.pools and shift is not None:
             y, choices = spatial.rectify_and_pool(x, packed, shift, call.differentiable)
@@ -291,7 +298,7 @@ class _Convolve(torch.autograd.Function):
         if dy is None:
             if call.masks_input and others is not None:
                 others = torch.ops.aten.threshold_backward(others, x, 0)
-            return None, others, None, None, None, *[None] * len(weights)
+            return None, others, None, None, None, None, *[None] * len(weights)
         dy = dy.contiguous(memory_format=torch.channels_last)
         if call.pools:
             dy, dbias = spatial.unpool(dy, x, taps, mask, ctx.needs_bias)
@@ -309,7 +316,7 @@ class _Convolve(torch.autograd.Function):
             gradients = pointwise.weight_gradients(
                 x, terms, weights, call.layout, call.join, affine
             )
-            return None, dx, None, dbias, dy if ctx.adds else None, *gradients
+            return None, dx, None, dbias, dy if ctx.adds else None, None, *gradients
         if ctx.needs_input and route.input_gradient is Engine.SPATIAL:
             dx = spatial.input_gradient(dy, packed)
         elif ctx.needs_input and route.input_gradient is Engine.WIDE:
@@ -323,4 +330,4 @@ class _Convolve(torch.autograd.Function):
             gradients = weight_gradients(
                 dy, x, weights, engine, library, layout=call.layout, join=call.join, affine=affine
             )
-        return None, dx, None, dbias, dy if ctx.adds else None, *gradients
+        return None, dx, None, dbias, dy if ctx.adds else None, None, *gradients

@@ -35,6 +35,8 @@ from zoo.ops.runtime.backend import compute_dtype
 Values = dict[Hashable, Any]
 #: Among them, the call's `Sizes` if it has few pixels and no gradients. Otherwise it is absent.
 FEW_PIXELS = "few pixels"
+#: Paired with the last node of a chain, the key of the `result` of its `Folded`.
+COMPUTED = "computed"
 
 
 class Stacked(NamedTuple):
@@ -219,7 +221,8 @@ class Chain:
         return (self.norms(values) or (Norm(self.end.width),))[0]
 
     def folded(self, values: Values) -> Folded:
-        return Folded(self.read(values), self.filters(values), self.lone_norm(values))
+        result = values.pop((COMPUTED, self.end.node), None)
+        return Folded(self.read(values), self.filters(values), self.lone_norm(values), result)
 
     def start(self, values: Values) -> Pending:
         """Run the convolution. The norm and activation wait for the reader."""

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from zoo.fusion import preparation
 from zoo.fusion.chain import Values
-from zoo.fusion.fusions import FUSIONS, alone
+from zoo.fusion.fusions import FUSIONS, alone, back_to_back
 from zoo.fusion.fusions.merged import Merged
 from zoo.fusion.fusions.residual import Residual
 from zoo.fusion.graph import is_differentiable, shape_of
@@ -115,6 +115,7 @@ def make_plan(graph: fx.Graph) -> Plan:
     trains = any(is_differentiable(op.node) for op in ops if op.node.op != "placeholder")
     for op in ops if trains else ():
         _share_gradient(op, steps, matching.claimed)
+    back_to_back.pair_steps(steps)
     place_terms(steps, matching.claimed)
     prepared = preparation.tables(steps), preparation.stacks(steps)
     inputs = [op.node for op in ops if op.node.op == "placeholder"]

@@ -1,5 +1,8 @@
 """The 1×1 kernels in each of their tiles, and against the libraries' path in whole blocks."""
 
+import copy
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch import nn
@@ -7,9 +10,10 @@ from torch import nn
 from zoo import accelerate
 from zoo.layers import freeze_bn
 from zoo.models.resnet import Bottleneck
+from zoo.ops import kernels
 from zoo.ops.checks import harness
 from zoo.ops.checks.convolutions import residual_case
-from zoo.ops.conv import pointwise, tiles
+from zoo.ops.conv import back_to_back, pointwise, tiles
 from zoo.ops.conv.convolution import convolve
 from zoo.ops.conv.packing import Filters
 from zoo.ops.image.activation import Activation
@@ -98,3 +102,34 @@ def test_bottlenecks_finish_their_sums_and_masks_in_the_next_block(
         assert harness.relative_error(actual, expected) < (
             2 * torch.finfo(dtype).eps if frozen else 5e-2
         )
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["after a projection", "back to back"])
+def test_bottlenecks_round_no_worse_than_torch(device, launches, monkeypatch, frozen):
+    torch.manual_seed(0)
+    model = nn.Sequential(Bottleneck(64, 64, 1), Bottleneck(256, 64, 1), Bottleneck(256, 128, 2))
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            nn.init.uniform_(parameter, 0.3, 1)
+    model = accelerate((freeze_bn(model) if frozen else model).to(device), replay=False)
+    # With fewer pixels, a few flipped ReLUs would decide both errors.
+    images = 64 if device.type == "cuda" else 4
+    x = torch.randn(images, 64, 9, 10, device=device, dtype=torch.bfloat16, requires_grad=True)
+    dy = torch.randn(images, 512, 5, 5, device=device, dtype=torch.bfloat16)
+    kernel = Mock(wraps=back_to_back._kernel)
+    monkeypatch.setattr(back_to_back, "_kernel", kernel)
+    monkeypatch.setattr(back_to_back, "FEWEST_PIXELS", 0)
+
+    def gradients(model, x):
+        with torch.autocast(device.type, torch.bfloat16):
+            y = model(x)
+        found = torch.autograd.grad(y, [x, *model.parameters()], dy.to(y.dtype))
+        return torch.cat([each.flatten() for each in found])
+
+    ours = gradients(model, x)
+    with kernels("reference"):
+        plain, exact = gradients(model, x), gradients(copy.deepcopy(model).double(), x.double())
+    assert harness.relative_error(ours, exact) < 2 * harness.relative_error(plain, exact)
+    sums = [each for each in launches if each.get("settled") is not None]
+    if card.of(device).is_timed:
+        assert (kernel.call_count, len(sums)) == ((2, 0) if frozen else (0, 2))

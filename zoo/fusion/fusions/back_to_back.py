@@ -1,15 +1,14 @@
-"""A narrow residual block's last 1×1 and its sum, with the next block's first 1×1, in inference."""
+"""A narrow residual block's last 1×1 and its sum, with the next block's first 1×1."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from zoo.fusion.chain import Chain, Stacked, Values
+from zoo.fusion.chain import COMPUTED, Chain, Stacked, Values
 from zoo.fusion.fusions import residual
 from zoo.fusion.fusions.alone import Alone
 from zoo.fusion.fusions.residual import Residual
-from zoo.fusion.graph import is_differentiable
 from zoo.fusion.matching import Matching
 from zoo.fusion.operations import Kind, Op
 from zoo.fusion.plan import Step
@@ -18,7 +17,10 @@ from zoo.ops.conv import back_to_back
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BackToBack(Step):
-    """Where the kernel does not take the batch, its two steps run in turn."""
+    """Where the kernel does not take the batch, its two steps run in turn.
+
+    With gradients they also run after the kernel, given its results, so that autograd knows them.
+    """
 
     name = "residual sum"
 
@@ -28,13 +30,17 @@ class BackToBack(Step):
     def run(self, values: Values) -> None:
         main, shortcut, following = self.chains
         alike = main.dtype(values) == shortcut.dtype(values)
-        if not (alike and self.takes(main.given(values))):
-            self.first.run(values)
-            return self.second.run(values)
-        other = shortcut.folded(values) if shortcut.ops else shortcut.read(values).x
-        after = following.filters(values), following.lone_norm(values)
-        results = back_to_back.convolve(main.folded(values), other, *after)
-        values.update(zip(self.writes, results, strict=True))
+        # A pending norm can be read only once.
+        readable = following.infers or not (main.read(values).norms or shortcut.read(values).norms)
+        if alike and readable and self.takes(main.given(values)):
+            other = shortcut.folded(values) if shortcut.ops else shortcut.read(values).x
+            after = following.filters(values), following.lone_norm(values)
+            y, z = back_to_back.convolve(main.folded(values), other, *after)
+            if following.infers:
+                return values.update(zip(self.writes, (y, z), strict=True))
+            values[COMPUTED, main.end.node], values[COMPUTED, following.end.node] = y, z
+        self.first.run(values)
+        self.second.run(values)
 
     def takes(self, x: Tensor) -> bool:
         """Whether the kernel takes this input of the block's last 1×1."""
@@ -58,19 +64,33 @@ def _widths(main: Chain, shortcut: Chain, following: Chain) -> tuple[list[int], 
     return inputs, main.end.width, following.end.width
 
 
+def _fits(first: Residual, chain: Chain) -> bool:
+    opens = chain.source is first.own[-1] and chain.pointwise and chain.rectifies
+    closes = bool(first.folds) and all(each.pointwise for each in first.folds)
+    main, shortcut = first.chains
+    return opens and closes and back_to_back.fits(*_widths(main, shortcut, chain))
+
+
+def _paired(first: Residual, second: Alone) -> BackToBack:
+    return BackToBack((*first.chains, *second.chains), first.own, first=first, second=second)
+
+
 def match(op: Op, matching: Matching) -> None:
     residual.match(op, matching)
     first = matching.steps.get(op)
-    if not (isinstance(first, Residual) and first.folds):
+    if not isinstance(first, Residual):
         return
-    end = first.own[-1]
-    if not all(chain.pointwise for chain in first.folds):
-        return
-    for reader in end.readers:
+    for reader in first.own[-1].readers:
         chain = matching.free(reader) if reader.kind is Kind.CONVOLUTION else None
-        if not (chain and chain.source is end and chain.pointwise and chain.rectifies):
+        if chain and chain.infers and chain.movable and _fits(first, chain):
+            return matching.leave(op, _paired(first, Alone((chain,))))
+
+
+def pair_steps(steps: list[Step]) -> None:
+    """Pairs those with gradients, once it is known which readers share theirs."""
+    for place in reversed(range(len(steps) - 1)):
+        first, second = steps[place : place + 2]
+        if not (isinstance(first, Residual) and isinstance(second, Alone) and second.folds):
             continue
-        chains, inferred = (*first.chains, chain), not is_differentiable(chain.end.node)
-        if inferred and chain.movable and back_to_back.fits(*_widths(*chains)):
-            step = BackToBack(chains, first.own, first=first, second=Alone((chain,)))
-            return matching.leave(op, step)
+        if _fits(first, second.chains[0]):
+            steps[place : place + 2] = [_paired(first, second)]
