@@ -5,14 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zoo.ops.image.layout import padded, pixels
+from zoo.ops.image.layout import ceil_div, padded, pixels
 from zoo.ops.runtime import card
 from zoo.ops.runtime.backend import compute_dtype, use_kernels
 
 #: The share of the libraries' bytes that the kernels may move, on a card where they are not timed.
 MOST_BYTES = 0.8
 # As in pointwise_forward.cu.
-_CHUNK = 64
+_CHUNK, _PATTERN_BYTES = 64, 1024
 # What the backward pass falls back on where a tile does not fit.
 _SMALL_BACKWARD_TILES = ([64, 64, 64, 256], [32, 128, 128, 256], [32, 256, 64, 256])
 
@@ -79,13 +79,21 @@ def _forward(layer: Layer, adds: bool) -> Tiling:
         choices.insert(0, ([128, 128, 256, 1], 2 if adds else 4))
         if outputs > 128:
             choices.insert(0, ([128, 256, 256, 1], 2))
+
+    def room(tile: list[int], stages: int, swizzled: bool = False) -> int:
+        (height, width, *_), padding = tile, 0 if swizzled else 8
+        lines = stages * height * (1 + adds) + min(stages, ceil_div(inputs, _CHUNK)) * width
+        elements = height * (width + padding) + lines * (_CHUNK + padding)
+        return gpu.blocks(2 * elements + swizzled * _PATTERN_BYTES)
+
     for tile, most in choices:
         height, width, _, blocks = tile
-        for stages in range(most, 1, -1):
-            lines = stages * height * (1 + adds) + min(stages, -(-inputs // _CHUNK)) * width
-            if room := gpu.blocks(2 * (height * (width + 8) + lines * (_CHUNK + 8))):
-                columns = -(-outputs // width)
-                return Tiling(tile, _partials(x, height, columns, min(blocks, room)), stages)
+        if stages := max([n for n in range(2, most + 1) if room(tile, n)], default=0):
+            resident = min(blocks, room(tile, stages))
+            partials = _partials(x, height, ceil_div(outputs, width), resident)
+            if gpu.architecture == 90:  # Its tiles have no padding, and it gains from more stages.
+                stages = max([stages, *[n for n in (3, 4) if room(tile, n, True) >= blocks]])
+            return Tiling(tile, partials, stages)
     raise ValueError(f"No tile of the 1×1 kernel fits {gpu}.")
 
 

@@ -166,12 +166,14 @@ class Clamp {
 };
 
 // A matrix in shared memory. Its rows are 16 bytes too long, so that eight of them share no bank.
+// A `Swizzled` one is laid out as warpgroup.cuh needs it, with one set of 64 columns after another.
 //
 // Outside the products, a thread keeps one column of 8 elements, and its `kPieces` rows of it. It
 // can use the pieces that it has copied itself with no barrier.
-template <typename T, int Height, int Width, int Threads>
+template <typename T, int Height, int Width, int Threads, bool Swizzled = false>
 struct Tile {
-  static constexpr int kPitch = Width + kLanes, kSize = Height * kPitch;
+  static constexpr int kPitch = Swizzled ? 64 : Width + kLanes;
+  static constexpr int kHeight = Height, kSize = Height * (Swizzled ? Width : kPitch);
   static constexpr int kColumns = Width / kLanes, kStep = Threads / kColumns;
   static constexpr int kPieces = Height / kStep;
   static_assert(kStep * kColumns == Threads && kPieces * kStep == Height);
@@ -181,7 +183,8 @@ struct Tile {
   __device__ __forceinline__ static int channel() { return threadIdx.x % kColumns * kLanes; }
   __device__ __forceinline__ static int row(int i) { return threadIdx.x / kColumns + i * kStep; }
   __device__ __forceinline__ T* at(int row, int column) const {
-    return data + row * kPitch + column;
+    if (!Swizzled) return data + row * kPitch + column;
+    return data + ((column >> 6) * Height + row) * kPitch + ((column & 63) ^ (row & 7) * kLanes);
   }
   __device__ __forceinline__ Tile operator[](int index) const { return {data + index * kSize}; }
   __device__ __forceinline__ Vector<T> load(int i) const {
@@ -265,6 +268,10 @@ class Accumulator {
     }
   }
 
+  // Waits for the products, which only a `GroupAccumulator` must.
+  template <int Later = 0>
+  __device__ __forceinline__ void finish() {}
+
   // Calls `body(row, column, first, second)` for each of this thread's pairs of neighbours.
   template <typename Body>
   __device__ __forceinline__ void for_each_pair(Body body) const {
@@ -277,6 +284,15 @@ class Accumulator {
         body(row + 8 * i, column + 8 * j, c[i % 2 * 2], c[i % 2 * 2 + 1]);
       }
     }
+  }
+
+  // Stores the corner of `height` by `width`, which is even.
+  __device__ __forceinline__ void store(float* to, int pitch, int height, int width) const {
+    for_each_pair([&](int row, int column, float first, float second) {
+      if (row < height && column < width) {
+        Pack<float, 2>::round({first, second}).store(to + row * pitch + column);
+      }
+    });
   }
 
   __device__ __forceinline__ void round_into(const Tile<T, Height, Width, Threads>& tile) const {

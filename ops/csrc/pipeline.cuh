@@ -71,33 +71,6 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap* map) {
   ZOO_HOPPER("prefetch.tensormap [%0];" ::"l"(map));
 }
 
-#define ZOO_SUMS_96 ZOO_48(0)
-#define ZOO_SUMS_128 ZOO_48(0), ZOO_12(48), ZOO_4(60)
-#define ZOO_NAMES_96                                                                           \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
-  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, " \
-  "%38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define ZOO_NAMES_128 \
-  ZOO_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-
-// c (64×2N) += a · b, over 16 terms. The rows of `a` hold terms, as do those of `b` unless it is
-// `Transposed`.
-template <typename T, bool Transposed, int N>
-__device__ __forceinline__ void sum_terms(float (&c)[N], uint64_t a, uint64_t b) {
-#define ZOO_WIDTH(width, types, operands, flag)                                                   \
-  if constexpr (2 * N == width) {                                                                 \
-    ZOO_HOPPER("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." types " {" ZOO_NAMES_##width \
-               "}, " operands ", 1, 1, 1, 0, " flag ";" : ZOO_SUMS_##width : "l"(a),              \
-               "l"(b), "n"(int(Transposed)));                                                     \
-  }
-#define ZOO_PRODUCT(types)                \
-  ZOO_WIDTH(96, types, "%48, %49", "%50") \
-  ZOO_WIDTH(128, types, "%64, %65", "%66")
-  ZOO_FOR_TYPE(ZOO_PRODUCT)
-#undef ZOO_PRODUCT
-#undef ZOO_WIDTH
-}
-
 // A function of the driver's, which the libraries don't link, or null.
 inline void* driver_function(const char* name) {
   void* function = nullptr;

@@ -7,8 +7,10 @@
 //   dz = scale·dy + slope·y + offset      a = activation(scale·x + shift)
 //   dx = activation′ · (dz · weight + addend)      weight_sums += dzᵀ · a
 //
-// It also takes the sums of dx and dx·(x − mean), which the input's norm needs.
-#include "matrix.cuh"
+// It also takes the sums of dx and dx·(x − mean), which the input's norm needs. With `Groups`, the
+// products are those of group_matrix.cuh.
+#include "group_matrix.cuh"
+#include "warpgroup.cuh"
 
 namespace zoo {
 
@@ -33,11 +35,11 @@ struct PointwiseBackwardParams {
 // More gain nothing.
 constexpr int kStages = 2;
 
-template <typename T, int Height, int Depth, int Width, int Threads>
+template <typename T, int Height, int Depth, int Width, int Threads, bool Groups>
 struct BackwardTiles {
-  using Input = Tile<T, Height, Width, Threads>;
-  using Output = Tile<T, Height, Depth, Threads>;
-  using Weight = Tile<T, Depth, Width, Threads>;
+  using Input = Tile<T, Height, Width, Threads, Groups>;
+  using Output = Tile<T, Height, Depth, Threads, Groups>;
+  using Weight = Tile<T, Depth, Width, Threads, Groups>;
   struct Coefficients {
     float dy_scale[Depth], slope[Depth], offset[Depth], scale[Width], shift[Width], mean[Width];
   };
@@ -48,7 +50,7 @@ struct BackwardTiles {
 
   __device__ __forceinline__ BackwardTiles()
       : table(reinterpret_cast<Coefficients*>(dynamic_shared_memory())),
-        weight{reinterpret_cast<T*>(table + 1)},
+        weight{tile_memory<T, Groups>(sizeof(Coefficients))},
         dx{weight[1].data},
         inputs(dx[1]),
         dys{inputs[kStages].data},
@@ -57,7 +59,8 @@ struct BackwardTiles {
   static int bytes(const PointwiseBackwardParams& p) {
     const int stage = Input::kSize + (p.y.data ? 2 : 1) * Output::kSize;
     const int size = Weight::kSize + Input::kSize + kStages * stage;
-    return greater<int>(sizeof(Coefficients) + size * sizeof(T), sums_bytes(Threads));
+    return greater<int>(sizeof(Coefficients) + Groups * kPatternBytes + size * sizeof(T),
+                        sums_bytes(Threads));
   }
 
   __device__ __forceinline__ void fill_table(const PointwiseBackwardParams& p, int left) const {
@@ -121,11 +124,16 @@ constexpr int blocks_of(int depth, int width, int threads) {
   return depth * width <= 8192 && threads <= 256 ? 2 : 1;
 }
 
-template <typename T, int Height, int Depth, int Width, int Threads>
+// Two groups can't share the smallest weight's gradient.
+__host__ __device__ constexpr bool suits_groups(int depth, int width) {
+  return depth * width > 64 * 64;
+}
+
+template <typename T, int Height, int Depth, int Width, int Threads, bool Groups>
 __global__ void __launch_bounds__(Threads, blocks_of(Depth, Width, Threads))
     pointwise_backward_kernel(const PointwiseBackwardParams p) {
-  if (!has_mma()) return __trap();
-  using Tiles = BackwardTiles<T, Height, Depth, Width, Threads>;
+  if (!has_mma() || Groups != (has_warpgroups() && suits_groups(Depth, Width))) return __trap();
+  using Tiles = BackwardTiles<T, Height, Depth, Width, Threads, Groups>;
   using Input = typename Tiles::Input;
   const Tiles tiles;
   const unsigned rows = p.rows, count = ceil_div(rows, unsigned{Height});
@@ -198,7 +206,7 @@ __global__ void __launch_bounds__(Threads, blocks_of(Depth, Width, Threads))
   tiles.fill_table(p, left);
   __syncthreads();
 
-  Accumulator<T, Depth, Width, Threads> dw;
+  AccumulatorOf<T, Depth, Width, Threads, Groups> dw;
   int stage = 0;
   for (unsigned tile = blockIdx.y; tile < count; tile += gridDim.y) {
     const Input input = tiles.inputs[stage];
@@ -211,15 +219,24 @@ __global__ void __launch_bounds__(Threads, blocks_of(Depth, Width, Threads))
       tiles.apply_mask(stage, rows - tile * Height);
     }
     if (p.affine && !p.settled.data) normalise_input(input);
+    if (Groups) publish_copies();
     __syncthreads();
 
-    Accumulator<T, Height, Width, Threads> dx;
-    if (left + dx.left() < inputs) {
-      dx.template add_product<Depth, false, true>(tiles.dys[stage], tiles.weight, outputs);
-    }
-    dx.round_into(tiles.dx);
-    if (dw.top() < outputs && left + dw.left() < inputs) {
+    AccumulatorOf<T, Height, Width, Threads, Groups> dx;
+    if constexpr (Groups) {
+      dx.template add_product<Depth, false, true>(tiles.dys[stage], tiles.weight);
       dw.template add_product<Height, true, true>(tiles.dys[stage], input);
+      dx.template finish<1>();
+      dx.round_into(tiles.dx);
+      dw.finish();
+    } else {
+      if (left + dx.left() < inputs) {
+        dx.template add_product<Depth, false, true>(tiles.dys[stage], tiles.weight, outputs);
+      }
+      dx.round_into(tiles.dx);
+      if (dw.top() < outputs && left + dw.left() < inputs) {
+        dw.template add_product<Height, true, true>(tiles.dys[stage], input);
+      }
     }
     __syncthreads();
 
@@ -229,11 +246,7 @@ __global__ void __launch_bounds__(Threads, blocks_of(Depth, Width, Threads))
   }
 
   float* partial = p.weight_sums + int64_t{blockIdx.y} * outputs * inputs + left;
-  dw.for_each_pair([&](int row, int column, float first, float second) {
-    if (row < outputs && left + column < inputs) {
-      Pack<float, 2>::round({first, second}).store(partial + row * inputs + column);
-    }
-  });
+  dw.store(partial, inputs, outputs, inputs - left);
   if (!p.sums) return;
   store_tile_sums<Input>(
       p.sums, inputs, [&](int k) { return sums[k]; }, [&](int k) { return products[k]; });
@@ -244,9 +257,13 @@ void launch_if_chosen(const PointwiseBackwardParams& p, const Context& context) 
   const int tile[kParts] = {Height, Depth, Width, Threads};
   if (memcmp(tile, p.tile, sizeof(tile))) return;
   refusal = nullptr;
-  launch_with_memory(pointwise_backward_kernel<T, Height, Depth, Width, Threads>,
-                     dim3(ceil_div(p.dx.channels, Width), p.partials), Threads,
-                     BackwardTiles<T, Height, Depth, Width, Threads>::bytes(p), context, p);
+  with_flag(context.major == 9, [&](auto hopper) {
+    constexpr bool kGroups = decltype(hopper)::value && suits_groups(Depth, Width);
+    launch_with_memory(pointwise_backward_kernel<T, Height, Depth, Width, Threads, kGroups>,
+                       dim3(ceil_div(p.dx.channels, Width), p.partials), Threads,
+                       BackwardTiles<T, Height, Depth, Width, Threads, kGroups>::bytes(p), context,
+                       p);
+  });
 }
 
 template <typename T>

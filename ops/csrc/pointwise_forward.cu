@@ -3,7 +3,10 @@
 // A block keeps `Width` of y's channels, and takes every gridDim.y-th tile of `Height` pixels. The
 // input arrives in chunks of 64 channels, through a ring of stages in shared memory, where each
 // thread finishes the pieces that it copied. A weight with no more chunks than stages stays there.
-#include "matrix.cuh"
+// With `Groups`, the products are those of group_matrix.cuh, and run while the next chunk is
+// finished.
+#include "group_matrix.cuh"
+#include "warpgroup.cuh"
 
 namespace zoo {
 
@@ -25,18 +28,18 @@ struct PointwiseParams {
 
 constexpr int kChunk = 64;
 
-template <typename T, int Height, int Width, int Threads>
+template <typename T, int Height, int Width, int Threads, bool Groups>
 struct ForwardTiles {
-  using Input = Tile<T, Height, kChunk, Threads>;
-  using Weight = Tile<T, Width, kChunk, Threads>;
-  using Output = Tile<T, Height, Width, Threads>;
+  using Input = Tile<T, Height, kChunk, Threads, Groups>;
+  using Weight = Tile<T, Width, kChunk, Threads, Groups>;
+  using Output = Tile<T, Height, Width, Threads, Groups>;
   Output output;
   Input inputs;
   Weight weights;
   Input addends;
 
   __device__ __forceinline__ explicit ForwardTiles(const PointwiseParams& p)
-      : output{reinterpret_cast<T*>(dynamic_shared_memory())},
+      : output{tile_memory<T, Groups>()},
         inputs{output[1].data},
         weights{inputs[p.stages].data},
         addends{weights[lesser(p.stages, ceil_div(p.x.channels, kChunk))].data} {}
@@ -45,7 +48,7 @@ struct ForwardTiles {
     const int inputs = p.stages * (p.addend.data ? 2 : 1);
     const int weights = lesser(p.stages, ceil_div(p.x.channels, kChunk));
     const int size = Output::kSize + inputs * Input::kSize + weights * Weight::kSize;
-    return greater<int>(size * sizeof(T), sums_bytes(Threads));
+    return greater<int>(Groups * kPatternBytes + size * sizeof(T), sums_bytes(Threads));
   }
 };
 
@@ -64,10 +67,10 @@ struct Cursor {
   }
 };
 
-template <typename T, int Height, int Width, int Threads, int Blocks>
+template <typename T, int Height, int Width, int Threads, int Blocks, bool Groups>
 __global__ void __launch_bounds__(Threads, Blocks) pointwise_kernel(const PointwiseParams p) {
-  if (!has_mma()) return __trap();
-  using Tiles = ForwardTiles<T, Height, Width, Threads>;
+  if (!has_mma() || Groups != has_warpgroups()) return __trap();
+  using Tiles = ForwardTiles<T, Height, Width, Threads, Groups>;
   using Input = typename Tiles::Input;
   using Output = typename Tiles::Output;
   const Tiles tiles(p);
@@ -134,7 +137,7 @@ __global__ void __launch_bounds__(Threads, Blocks) pointwise_kernel(const Pointw
   int count = 0;
   while (now.tile >= 0) {
     const unsigned top = now.top();
-    Accumulator<T, Height, Width, Threads> product;
+    AccumulatorOf<T, Height, Width, Threads, Groups> product;
     do {
       if (p.addend.data) {
         finish_input(true);
@@ -143,15 +146,24 @@ __global__ void __launch_bounds__(Threads, Blocks) pointwise_kernel(const Pointw
       } else {
         wait_for_copies(p.stages - 2);
       }
+      if (Groups) publish_copies();
+      product.finish();
       __syncthreads();
-      fetch();
-      if (left + product.left() < p.y.channels) {
-        product.template add_product<kChunk, false, false>(
-            tiles.inputs[now.stage], tiles.weights[resident ? now.chunk : now.stage]);
+      const Input input = tiles.inputs[now.stage];
+      const auto filters = tiles.weights[resident ? now.chunk : now.stage];
+      if constexpr (Groups) {
+        product.template add_product<kChunk, false, false>(input, filters);
+        fetch();
+      } else {
+        fetch();
+        if (left + product.left() < p.y.channels) {
+          product.template add_product<kChunk, false, false>(input, filters);
+        }
       }
       now.advance(chunks, p.stages);
     } while (now.chunk > 0);
 
+    product.finish();
     product.round_into(tiles.output);
     __syncthreads();
     if (!y.data) continue;
@@ -183,9 +195,12 @@ void launch_if_chosen(const PointwiseParams& p, const Context& context) {
   const int tile[kParts] = {Height, Width, Threads, Blocks};
   if (memcmp(tile, p.tile, sizeof(tile))) return;
   refusal = nullptr;
-  launch_with_memory(pointwise_kernel<T, Height, Width, Threads, Blocks>,
-                     dim3(ceil_div(p.y.channels, Width), p.partials), Threads,
-                     ForwardTiles<T, Height, Width, Threads>::bytes(p), context, p);
+  with_flag(context.major == 9, [&](auto hopper) {
+    constexpr bool kGroups = decltype(hopper)::value;
+    launch_with_memory(pointwise_kernel<T, Height, Width, Threads, Blocks, kGroups>,
+                       dim3(ceil_div(p.y.channels, Width), p.partials), Threads,
+                       ForwardTiles<T, Height, Width, Threads, kGroups>::bytes(p), context, p);
+  });
 }
 
 template <typename T>

@@ -95,6 +95,40 @@ __device__ __forceinline__ void sum_pixels(float (&c)[96], uint64_t a, uint64_t 
 #undef ZOO_PRODUCT
 }
 
+#define ZOO_SUMS_16 ZOO_4(0), ZOO_4(4)
+#define ZOO_SUMS_32 ZOO_12(0), ZOO_4(12)
+#define ZOO_SUMS_64 ZOO_SUMS_32, ZOO_12(16), ZOO_4(28)
+#define ZOO_SUMS_96 ZOO_48(0)
+#define ZOO_SUMS_128 ZOO_48(0), ZOO_12(48), ZOO_4(60)
+#define ZOO_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define ZOO_NAMES_32 ZOO_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define ZOO_NAMES_64 \
+  ZOO_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define ZOO_NAMES_96 \
+  ZOO_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define ZOO_NAMES_128 \
+  ZOO_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+
+// c (64×2N) += a · b, over 16 terms. An operand's rows hold terms, unless it is transposed.
+template <typename T, bool TransposedA, bool TransposedB, int N>
+__device__ __forceinline__ void sum_terms(float (&c)[N], uint64_t a, uint64_t b) {
+#define ZOO_WIDTH(width, types, operands, flags)                                                  \
+  if constexpr (2 * N == width) {                                                                 \
+    ZOO_HOPPER("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." types " {" ZOO_NAMES_##width \
+               "}, " operands ", 1, 1, 1, " flags ";" : ZOO_SUMS_##width : "l"(a),                \
+               "l"(b), "n"(int(TransposedA)), "n"(int(TransposedB)));                             \
+  }
+#define ZOO_PRODUCT(types)                     \
+  ZOO_WIDTH(16, types, "%8, %9", "%10, %11")   \
+  ZOO_WIDTH(32, types, "%16, %17", "%18, %19") \
+  ZOO_WIDTH(64, types, "%32, %33", "%34, %35") \
+  ZOO_WIDTH(96, types, "%48, %49", "%50, %51") \
+  ZOO_WIDTH(128, types, "%64, %65", "%66, %67")
+  ZOO_FOR_TYPE(ZOO_PRODUCT)
+#undef ZOO_PRODUCT
+#undef ZOO_WIDTH
+}
+
 #endif
 
 // The operand that starts so many bytes into `memory`. Each further set of channels is the same

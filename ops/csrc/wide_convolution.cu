@@ -183,8 +183,8 @@ __device__ __forceinline__ void multiply(const WideParams& p, const Geometry& g,
       begin_products();
 #pragma unroll
       for (int k = 0; k < kDepth / 16; ++k) {
-        sum_terms<T, Backward>(sums, tile_operand(a + k * kInputStep),
-                               tile_operand(b + k * kWeightStep));
+        sum_terms<T, false, Backward>(sums, tile_operand(a + k * kInputStep),
+                                      tile_operand(b + k * kWeightStep));
       }
       commit_products();
       // The other two groups keep the tensor cores busy meanwhile.

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.ops.emulator import MULTIPROCESSORS, emulate
+from tests.ops.emulator import H100, MULTIPROCESSORS, emulate
 from tests.ops.older_card import CARDS
 from zoo import accelerate
 from zoo.cli.step_check import CLASSES, check_step
@@ -28,7 +28,6 @@ from zoo.ops.runtime.card import Card
 
 CPU, HALF = torch.device("cpu"), torch.float16
 every_card = pytest.mark.parametrize("name", CARDS)
-with_tiles = pytest.mark.parametrize("name", ["A100", "RTX4090"])
 
 
 @every_card
@@ -47,7 +46,8 @@ def test_the_ops_and_a_graphed_step_on_a_newer_gpu(name):
 @pytest.fixture
 def launched(emulated, name, monkeypatch):
     """Emulates the card `name`, which refuses a launch that does not fit, and counts them."""
-    (architecture, shared_bytes), run, counts = CARDS[name], Kernel._run, Counter()
+    architecture, shared_bytes = (CARDS | {"H100": (90, H100.shared_bytes)})[name]
+    run, counts = Kernel._run, Counter()
     monkeypatch.setattr(
         Kernel, "_run", lambda kernel, *call: counts.update([kernel._name]) or run(kernel, *call)
     )
@@ -77,7 +77,7 @@ def test_a_kernel_is_taken_only_where_it_runs_and_moves_fewer_bytes(name, launch
     assert engines(128, 128, 7, images=1)[1] is Engine.CUBLAS
 
 
-@with_tiles
+@pytest.mark.parametrize("name", ["A100", "RTX4090", "H100"])
 @harness.as_a_large_batch()
 def test_every_tiling_fits(launched):
     forwards, backwards = {}, {}

@@ -407,20 +407,21 @@ void sum_pixels(float (&c)[96], uint64_t a, uint64_t b) {
   warp_product(c, fill, [&](int channel, int k) { return element<T>(b, k, channel); });
 }
 
-// The instructions of pipeline.cuh.
-template <typename T, bool Transposed, int N>
+template <typename T, bool TransposedA, bool TransposedB, int N>
 void sum_terms(float (&c)[N], uint64_t a, uint64_t b) {
   using namespace emulator;
   const auto fill = [&](auto& rows) {
     for (int i = current % 32; i < 256; i += 32) {
-      rows[i / 16][i % 16] = element<T>(a, current / 32 % 4 * 16 + i / 16, i % 16);
+      const int m = current / 32 % 4 * 16 + i / 16, k = i % 16;
+      rows[i / 16][k] = TransposedA ? element<T>(a, k, m) : element<T>(a, m, k);
     }
   };
   warp_product(c, fill, [&](int n, int k) {
-    return Transposed ? element<T>(b, k, n) : element<T>(b, n, k);
+    return TransposedB ? element<T>(b, k, n) : element<T>(b, n, k);
   });
 }
 
+// The instructions of pipeline.cuh.
 template <int Threads>
 void sync_some() {
   static emulator::Barrier barrier = {Threads};
