@@ -143,11 +143,16 @@ __global__ void __launch_bounds__(Threads, blocks_of(Depth, Width, Threads))
   // The pieces of the tensors that no product reads wait in registers.
   Vector<T> xs[Input::kPieces] = {}, addends[Input::kPieces] = {};
 
+  // A gradient wider than dx was written just before, from the first pixel on, and its end is still
+  // in the L2 cache.
+  const auto top_of = [&](unsigned tile) {
+    return (outputs > inputs ? count - 1 - tile : tile) * Height;
+  };
   const auto fetch = [&](unsigned tile, int stage) {
     if (tile < count) {
-      tiles.dys[stage].fetch(p.dy, rows, tile * Height, 0);
-      if (p.y.data) tiles.ys[stage].fetch(p.y, rows, tile * Height, 0);
-      tiles.inputs[stage].fetch(p.settled.data ? p.settled : p.x, rows, tile * Height, left);
+      tiles.dys[stage].fetch(p.dy, rows, top_of(tile), 0);
+      if (p.y.data) tiles.ys[stage].fetch(p.y, rows, top_of(tile), 0);
+      tiles.inputs[stage].fetch(p.settled.data ? p.settled : p.x, rows, top_of(tile), left);
     }
     commit_copies();
   };
@@ -157,7 +162,7 @@ __global__ void __launch_bounds__(Threads, blocks_of(Depth, Width, Threads))
     const auto source = column<T>(from, channel);
 #pragma unroll
     for (int i = 0; i < Input::kPieces; ++i) {
-      pieces[i] = source.load_or_zero(tile * Height + Input::row(i), rows);
+      pieces[i] = source.load_or_zero(top_of(tile) + Input::row(i), rows);
     }
   };
 
@@ -210,13 +215,14 @@ __global__ void __launch_bounds__(Threads, blocks_of(Depth, Width, Threads))
   int stage = 0;
   for (unsigned tile = blockIdx.y; tile < count; tile += gridDim.y) {
     const Input input = tiles.inputs[stage];
+    const unsigned top = top_of(tile);
     if (p.addend.data) load_pieces(addends, p.addend, tile);
     if (p.settled.data && p.sums) load_pieces(xs, p.x, tile);
     wait_group<kStages - 1>();
     if (p.dx_terms.data) {
-      tiles.apply_dx_terms(stage, rows - tile * Height);
+      tiles.apply_dx_terms(stage, rows - top);
     } else if (p.y.data) {
-      tiles.apply_mask(stage, rows - tile * Height);
+      tiles.apply_mask(stage, rows - top);
     }
     if (p.affine && !p.settled.data) normalise_input(input);
     if (Groups) publish_copies();
@@ -240,7 +246,7 @@ __global__ void __launch_bounds__(Threads, blocks_of(Depth, Width, Threads))
     }
     __syncthreads();
 
-    store_dx(input, tile * Height);
+    store_dx(input, top);
     fetch(tile + kStages * gridDim.y, stage);
     if (++stage == kStages) stage = 0;
   }

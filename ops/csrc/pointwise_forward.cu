@@ -53,14 +53,15 @@ struct ForwardTiles {
 };
 
 // A block's way through its chunks. It starts with the last pixels, which the kernel before left in
-// the L2 cache.
+// the L2 cache. A sum's main term comes from this same kernel, so it is read `ascending`.
 template <int Height>
 struct Cursor {
-  int tile, chunk = 0, stage = 0;
+  int tile, mirror, chunk = 0, stage = 0;
 
-  __device__ __forceinline__ explicit Cursor(unsigned rows)
-      : tile(int((rows - 1) / Height) - int(blockIdx.y)) {}
-  __device__ __forceinline__ unsigned top() const { return unsigned(tile) * Height; }
+  __device__ __forceinline__ Cursor(unsigned rows, bool ascending)
+      : tile(int((rows - 1) / Height) - int(blockIdx.y)),
+        mirror(ascending ? (rows - 1) / Height : 0) {}
+  __device__ __forceinline__ unsigned top() const { return unsigned(abs(tile - mirror)) * Height; }
   __device__ __forceinline__ void advance(int chunks, int stages) {
     if (++chunk == chunks) chunk = 0, tile -= gridDim.y;
     if (++stage == stages) stage = 0;
@@ -80,7 +81,7 @@ __global__ void __launch_bounds__(Threads, Blocks) pointwise_kernel(const Pointw
   const RowsIn weight = {p.weight, p.x.channels, p.x.channels};
   const auto y = column<T>(p.y, left + Output::channel());
   const Clamp<T> activate(p.activation);
-  Cursor<Height> ahead(rows), now(rows);
+  Cursor<Height> ahead(rows, p.addend.data != nullptr), now = ahead;
   const int first_tile = now.tile;
 
   const auto fetch = [&] {
