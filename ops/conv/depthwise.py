@@ -1,5 +1,6 @@
 """Depthwise convolution, alone or fused with the norms and activations before and after it."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -122,7 +123,8 @@ def _run(
         finished = norm is None or pending or not (training or wants_gradient(norm.weight))
     else:
         finished = not (training or wants_gradient(x, weight, *parameters))
-    (_dilated if dilation > 1 else _forward)(
+    early = spans_of([source]).any_training and output_affine is None
+    (_dilated if dilation > 1 else partial(_forward, reads_early=early))(
         dtype,
         x=x.detach(),
         z=z,
@@ -235,7 +237,8 @@ class _Depthwise(torch.autograd.Function):
         summed = spans.any_training or any(ctx.needed)
         dx, sums = new_images(x), _new_sums(x, geometry)
         weight_sums = sums.new_empty((sums.shape[0], x.shape[1], *weight.shape[1:]))
-        (_dilated_backward if "dilation" in geometry else _backward)(
+        dense = partial(_backward, reads_early=given_dx_terms is not None)
+        (_dilated_backward if "dilation" in geometry else dense)(
             x.dtype,
             dy=dy,
             z=None if offers and given_dx_terms is None else z,

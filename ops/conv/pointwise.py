@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from zoo.ops.conv import packing, pending_input
+from zoo.ops.conv import packing, pending_input, prepacking
 from zoo.ops.conv.packing import Filters, Layout
 from zoo.ops.conv.tiles import Tiling
 from zoo.ops.image.layout import new_images, pixels
@@ -124,6 +124,7 @@ class _Pointwise(torch.autograd.Function):
             addend_affine=addend_affine,
             settled=settled,
             activation=call.activation.value,
+            reads_early=prepacking.may_read_early([packed]) and affine is not None,
         )
         ctx.call, ctx.tiling = call, tilings[1]
         ctx.save_for_backward(x, y, settled, packed, affine, *weights)
@@ -157,6 +158,7 @@ class _Pointwise(torch.autograd.Function):
             affine=affine,
             sums=sums,
             activation=call.activation.value,
+            reads_early=output_dx_terms is not None,
         )
         of_input = pending_input.gradients(call, masked, x, sums, affine)
         gradients: list[Any] = [None] * len(weights)

@@ -27,7 +27,8 @@ struct DepthwiseBackwardParams {
   int stride;
   int lanes;
   int partials;
-  bool scale_dx;  // Otherwise dx is the gradient of the first norm's output.
+  bool scale_dx;     // Otherwise dx is the gradient of the first norm's output.
+  bool reads_early;  // Whether only `output_dx_terms` must wait for the kernel before.
 };
 
 // An input at offset d from its output's centre meets tap i of the output (d + padding − i) / S
@@ -52,18 +53,18 @@ __global__ void __launch_bounds__(BackwardRing<T, K, S>::kThreads, 1)
   constexpr int N = G::kChannels, kPadding = G::kPadding, kInputs = kColumns * S;
   constexpr int kBefore = Halo<K, S>::kBefore, kAfter = Halo<K, S>::kAfter;
   constexpr int kWarmUp = kBefore + kAfter, kSpan = Halo<K, S>::kSpan;
-  await_inputs();
+  if (!p.reads_early) await_inputs();
   const int channels = p.x.channels, channel = G::channel();
   const int output_height = ceil_div(p.height, S), output_width = ceil_div(p.width, S);
   const Coefficients<N> scale(p.affine, kScale, channels, channel, 1.f);
   const Coefficients<N> shift(p.affine, kShift, channels, channel);
   const Coefficients<N> mean(p.affine, kMean, channels, channel);
-  const Coefficients<N> gain(p.output_dx_terms ? p.output_dx_terms : p.output_affine,
-                             p.output_dx_terms ? int{kGradientScale} : int{kScale}, channels,
-                             channel, 1.f);
+  const float* dx_terms = p.reads_early ? nullptr : p.output_dx_terms;
+  Coefficients<N> gain(dx_terms ? dx_terms : p.output_affine,
+                       dx_terms ? int{kGradientScale} : int{kScale}, channels, channel, 1.f);
   const Coefficients<N> lift(p.output_affine, kShift, channels, channel);
-  const Coefficients<N> slope(p.output_dx_terms, kSlope, channels, channel);
-  const Coefficients<N> offset(p.output_dx_terms, kOffset, channels, channel);
+  Coefficients<N> slope(dx_terms, kSlope, channels, channel);
+  Coefficients<N> offset(dx_terms, kOffset, channels, channel);
   float taps[G::kTaps][N], tap_sums[G::kTaps][N] = {}, sums[N] = {}, products[N] = {};
   load_filters(taps, p.weight, channel, p.filters);
 
@@ -134,6 +135,12 @@ __global__ void __launch_bounds__(BackwardRing<T, K, S>::kThreads, 1)
       }
     };
     const auto take = [&](typename R::Stage stage, Line<kAfter> at, int step) {
+      if (p.reads_early && step == -1) {
+        await_inputs();
+        gain = {p.output_dx_terms, kGradientScale, channels, channel};
+        slope = {p.output_dx_terms, kSlope, channels, channel};
+        offset = {p.output_dx_terms, kOffset, channels, channel};
+      }
       const bool real = unsigned(at.image) < p.images;
       if (real && at.y + kAfter < output_height) {
         const auto dy = stage, z = stage.from(kSpan);

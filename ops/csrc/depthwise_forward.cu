@@ -22,6 +22,7 @@ struct DepthwiseParams {
   int stride;
   int lanes;  // A block's threads along the channels.
   int partials;
+  bool reads_early;  // Whether only `affine` must wait for the kernel before.
 };
 
 // A line brings the S lowest rows of its windows.
@@ -37,11 +38,11 @@ __global__ void __launch_bounds__(ForwardRing<T, K, S>::kThreads, 1)
   using Lane = typename G::Lane;
   constexpr int N = G::kChannels, W = kColumns, kPadding = G::kPadding;
   constexpr int kSpan = (W - 1) * S + K, kLead = ceil_div(kPadding, S), kWarmUp = (K - 1) / S;
-  await_inputs();
+  if (!p.reads_early) await_inputs();
   const int channels = p.x.channels, channel = G::channel();
   const int output_height = ceil_div(p.height, S), output_width = ceil_div(p.width, S);
-  const Coefficients<N> scale(p.affine, kScale, channels, channel, 1.f);
-  const Coefficients<N> shift(p.affine, kShift, channels, channel);
+  Coefficients<N> scale(p.reads_early ? nullptr : p.affine, kScale, channels, channel, 1.f);
+  Coefficients<N> shift(p.reads_early ? nullptr : p.affine, kShift, channels, channel);
   const Coefficients<N> gain(p.output_affine, kScale, channels, channel, 1.f);
   const Coefficients<N> lift(p.output_affine, kShift, channels, channel);
   float taps[G::kTaps][N];
@@ -95,6 +96,11 @@ __global__ void __launch_bounds__(ForwardRing<T, K, S>::kThreads, 1)
       count += min(W, outputs.count);
     };
     const auto take = [&](typename R::Stage stage, Line<kLead> at, int step) {
+      if (p.reads_early && step == -1) {
+        await_inputs();
+        scale = {p.affine, kScale, channels, channel, 1.f};
+        shift = {p.affine, kShift, channels, channel};
+      }
       const bool real = unsigned(at.image) < p.images;
 #pragma unroll
       for (int d = 0; d < S; ++d) {

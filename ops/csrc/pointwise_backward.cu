@@ -30,6 +30,7 @@ struct PointwiseBackwardParams {
   MaskedActivation activation;
   int partials;
   int tile[kParts];  // Pixels, output channels, input channels and threads.
+  bool reads_early;  // Whether only `dx_terms` and `addend` must wait for the kernel before.
 };
 
 // More gain nothing.
@@ -63,7 +64,7 @@ struct BackwardTiles {
                         sums_bytes(Threads));
   }
 
-  __device__ __forceinline__ void fill_table(const PointwiseBackwardParams& p, int left) const {
+  __device__ __forceinline__ void load_dx_terms(const PointwiseBackwardParams& p) const {
     const auto dx_terms = static_cast<const float*>(p.dx_terms.data);
     for (int c = threadIdx.x; dx_terms && c < Depth; c += Threads) {
       const auto at = [&](int row) {
@@ -72,6 +73,9 @@ struct BackwardTiles {
       table->dy_scale[c] = at(kGradientScale);
       table->slope[c] = at(kSlope), table->offset[c] = at(kOffset);
     }
+  }
+
+  __device__ __forceinline__ void load_affine(const PointwiseBackwardParams& p, int left) const {
     for (int c = threadIdx.x; p.affine && c < Width; c += Threads) {
       const auto at = [&](int row) {
         return left + c < p.dx.channels ? p.affine[row * p.dx.channels + left + c] : 0.f;
@@ -204,11 +208,13 @@ __global__ void __launch_bounds__(Threads, blocks_of(Depth, Width, Threads))
     }
   };
 
-  await_inputs();
+  if (!p.reads_early) await_inputs();
   tiles.weight.fetch({p.weight, inputs, inputs}, outputs, 0, left);
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) fetch(blockIdx.y + stage * gridDim.y, stage);
-  tiles.fill_table(p, left);
+  tiles.load_affine(p, left);
+  if (p.reads_early) await_inputs();
+  tiles.load_dx_terms(p);
   __syncthreads();
 
   AccumulatorOf<T, Depth, Width, Threads, Groups> dw;

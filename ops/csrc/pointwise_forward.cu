@@ -24,6 +24,7 @@ struct PointwiseParams {
   int partials;
   int stages;
   int tile[kParts];  // Pixels, output channels, threads, and blocks to a multiprocessor.
+  bool reads_early;  // Whether only the coefficients must wait for the kernel before.
 };
 
 constexpr int kChunk = 64;
@@ -131,9 +132,10 @@ __global__ void __launch_bounds__(Threads, Blocks) pointwise_kernel(const Pointw
     }
   };
 
-  await_inputs();
+  if (!p.reads_early) await_inputs();
 #pragma unroll 1
   for (int i = 1; i < p.stages; ++i) fetch();
+  if (p.reads_early) await_inputs();
   Moments moments[kLanes];
   int count = 0;
   while (now.tile >= 0) {

@@ -15,6 +15,9 @@ does nothing.
 | `… name[kParts]`          | A list of up to four of those                                      |
 
 An argument that is left out is null or zero, and so is an empty tensor's pointer.
+
+`reads_early` says that a norm's coefficients were launched after all else that the kernel reads was
+written. It is cleared where the binding must copy an argument, or a compiler orders the launches.
 """
 
 import ctypes
@@ -217,7 +220,9 @@ class Kernel:
             self._run(dtype, fields)
 
     def _dispatched(self, dtype: torch.dtype, *arguments: Any) -> None:
-        self._run(dtype, dict(zip(self._defaults, arguments, strict=True)))
+        fields = dict(zip(self._defaults, arguments, strict=True))
+        fields.pop("reads_early", None)
+        self._run(dtype, fields)
 
     @cached_property
     def _function(self) -> Callable[..., bytes | None]:
@@ -258,6 +263,8 @@ class Kernel:
                 start += size
         if len(devices) != 1:
             raise ValueError(f"{self._name} got tensors on {sorted(map(str, devices))}.")
+        if copies and "reads_early" in fields:
+            flat[places["reads_early"][1]] = False
         params = self._params.from_buffer_copy(self._struct.pack(*flat))
         if error := _launch(self._function, params, dtype, devices.pop()):
             raise RuntimeError(f"{self._name} failed to launch: {error.decode()}")

@@ -19,7 +19,7 @@ from zoo.ops.conv.packing import Filters
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.norm_act import settle
 from zoo.ops.image.pending import Norm, Pending
-from zoo.ops.runtime import card
+from zoo.ops.runtime import binding, card
 from zoo.ops.runtime.backend import cuda_math
 from zoo.ops.runtime.families import WIDTHS
 
@@ -65,6 +65,25 @@ def test_the_variance_survives_a_mean_of_a_thousand_deviations(device, dtype):
     assert y.sums is not None
     settle(y)
     assert harness.relative_error(variance, x.double().var((0, 2, 3))) < 1e-6
+
+
+def test_only_what_is_read_in_place_is_read_early(device, monkeypatch):
+    seen, launch = [], binding._launch
+
+    def watched(function, params, *more):
+        if function is pointwise._backward._function:
+            place = pointwise._backward._places["reads_early"][1]
+            seen.append(pointwise._backward._struct.unpack(params)[place])
+        return launch(function, params, *more)
+
+    monkeypatch.setattr(binding, "_launch", watched)
+    x = torch.randn(2, 8, 3, 3, device=device, dtype=torch.bfloat16)
+    rows, weight = x.contiguous(memory_format=torch.channels_last), x.new_ones(8, 8, 1, 1)
+    for dy in (rows, x):
+        pointwise.backward(
+            dy, rows, weight, tiles.Tiling([64, 64, 64, 256], 1), None, reads_early=True
+        )
+    assert seen == [True, False]
 
 
 def test_nan_gets_through_a_pending_relu(device):

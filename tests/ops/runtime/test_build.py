@@ -38,7 +38,7 @@ def test_every_kernel_waits_for_the_one_before():
         helpers = re.findall(r"(\w+)\([^()]*\) \{\n  await_inputs\(\);", headers + text)
         for kernel in re.findall(r"__global__.*?\n\}", text, re.DOTALL):
             calls = re.findall(r"^  (\w+)[<(]", kernel, re.MULTILINE)
-            either = re.search(r"if \(!(\S+)\) await_inputs.*if \(\1\) await_inputs", kernel, re.S)
+            either = re.search(r"(?s)if \(!(\S+)\) await_inputs.*if \(\1[^;]*await_inputs", kernel)
             assert either or {"await_inputs", *helpers}.intersection(calls), kernel[:200]
 
 
