@@ -61,11 +61,6 @@ struct Permutation {
   static constexpr int kUnroll = kRowUnroll<T>;
   int places[kLanes];  // Of this thread's input channels in the staged rows, or -1 for padding.
 
-  __device__ __forceinline__ static T* stage(int u) {
-    __shared__ Vector<T> rows[kUnroll][kThreads];
-    return reinterpret_cast<T*>(&rows[u][threadIdx.y * blockDim.x]);
-  }
-
   __device__ __forceinline__ Permutation(const int (&widths)[kParts], const int (&splits)[kParts],
                                          int groups) {
     int channel = first_channel(), total = 0, before = 0, left = 0;
@@ -85,10 +80,11 @@ struct Permutation {
         end += splits[i];
         if (shuffled >= end) place += -splits[i] & (kLanes - 1);
       }
-      places[k] = k < left ? place : -1;
+      const int word = place / kPerWord, thread = threadIdx.y * blockDim.x + word / kWords;
+      places[k] = k < left ? (word % kWords * kPitch + thread) * kPerWord + place % kPerWord : -1;
     }
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) Vector<T>{}.store(stage(u) + first_channel());
+    for (int u = 0; u < kUnroll; ++u) store(u, {});
   }
 
   __device__ __forceinline__ void to_outputs(Vector<T> (&rows)[kUnroll]) const {
@@ -102,13 +98,13 @@ struct Permutation {
     }
     __syncthreads();
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) rows[u] = Vector<T>::load(stage(u) + first_channel());
+    for (int u = 0; u < kUnroll; ++u) rows[u] = load(u);
   }
 
   __device__ __forceinline__ void to_inputs(Vector<T> (&rows)[kUnroll]) const {
     __syncthreads();
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) rows[u].store(stage(u) + first_channel());
+    for (int u = 0; u < kUnroll; ++u) store(u, rows[u]);
     __syncthreads();
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
@@ -123,6 +119,27 @@ struct Permutation {
 
  private:
   static constexpr int kPerWord = 4 / sizeof(T);
+  static constexpr int kWords = Vector<T>::kWords, kPitch = kThreads + 1;
+
+  // The threads' first words lie side by side, then their second, and so on. Whole vectors would
+  // put a shuffle's neighbours in the same banks.
+  __device__ __forceinline__ static uint32_t* stage(int u) {
+    __shared__ Vector<T> rows[kUnroll][kPitch];
+    return rows[u][0].word;
+  }
+  __device__ __forceinline__ Vector<T> load(int u) const {
+    const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+    Vector<T> row;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) row.word[w] = stage(u)[w * kPitch + thread];
+    return row;
+  }
+  __device__ __forceinline__ void store(int u, const Vector<T>& row) const {
+    const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) stage(u)[w * kPitch + thread] = row.word[w];
+  }
+
   using Bits = std::conditional_t<kPerWord == 2, uint16_t, uint32_t>;
 
   __device__ __forceinline__ Bits& element(int u, int k) const {

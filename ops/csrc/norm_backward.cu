@@ -44,6 +44,15 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
   const auto dx = column<T>(p.dx, channel), second = column<T>(p.addend_gradient, channel);
   const uint8_t* mask = p.mask && channel < p.channels ? p.mask + channel / kLanes : nullptr;
   const PermutationOf<T, F> permutation(p.widths, p.splits, p.groups);
+  const unsigned rows = p.rows, height = blockDim.y * kUnroll;
+  const auto prefetch_step = [&](unsigned first) {
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      dy.prefetch(first + u * blockDim.y, rows);
+      if (kReadsX) x.prefetch(first + u * blockDim.y, rows);
+    }
+  };
+  prefetch_step((Sloped ? blockIdx.y : (rows - 1) / height - blockIdx.y) * height + threadIdx.y);
   await_inputs();
   const Coefficient<F> scales(Writes || kGeneral ? p.affine : nullptr, kScale, p.channels, p.planes,
                               1.f);
@@ -56,7 +65,6 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
   const int kind = kGeneral ? activation_of(p.activations, p.x) : kNoActivation;
   float sums[kLanes] = {}, products[kLanes] = {};
 
-  const unsigned rows = p.rows;
   walk_rows<kUnroll, !Sloped>(rows, [&](unsigned first) {
     Vector<T> gradients[kUnroll], values[kUnroll] = {}, earlier[kUnroll];
     unsigned masks[kUnroll];
@@ -67,6 +75,9 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
       if (kReadsX) values[u] = x.load_or_zero(row, rows);
       if (kGeneral && Writes) earlier[u] = dx.load_or_zero(row, p.accumulates ? rows : 0);
       masks[u] = mask && row < rows ? mask[uint64_t{row} * (p.channels / kLanes)] : 0xff;
+    }
+    if (F == Form::kPermuted) {
+      prefetch_step(Sloped ? first + gridDim.y * height : first - gridDim.y * height);
     }
     if constexpr (F == Form::kPermuted) permutation.to_inputs(gradients);
 #pragma unroll

@@ -31,6 +31,15 @@ __global__ void __launch_bounds__(kThreads, 2) forward_kernel(const ForwardParam
   const auto x = column<T>(p.x, channel), addend = column<T>(p.addend, channel);
   const auto y = column<T>(p.y, channel);
   const PermutationOf<T, F> permutation(p.widths, p.splits, p.groups);
+  const unsigned rows = p.rows, height = blockDim.y * kUnroll;
+  const auto prefetch_step = [&](unsigned first) {
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      x.prefetch(first + u * blockDim.y, rows);
+      if (Adds) addend.prefetch(first + u * blockDim.y, rows);
+    }
+  };
+  prefetch_step(blockIdx.y * height + threadIdx.y);
   await_inputs();
   const Coefficient<F> scales(p.affine, kScale, channels, p.planes);
   const Coefficient<F> shifts(p.affine, kShift, channels, p.planes);
@@ -39,7 +48,6 @@ __global__ void __launch_bounds__(kThreads, 2) forward_kernel(const ForwardParam
   const Coefficient<F> addend_shifts(second, kShift, channels, p.planes);
 
   const int kind = activation_of(p.activations, p.x);
-  const unsigned rows = p.rows;
   walk_rows<kUnroll>(rows, [&](unsigned first) {
     Vector<T> values[kUnroll], addends[kUnroll];
 #pragma unroll
@@ -47,6 +55,7 @@ __global__ void __launch_bounds__(kThreads, 2) forward_kernel(const ForwardParam
       values[u] = x.load_or_zero(first + u * blockDim.y, rows);
       if (Adds) addends[u] = addend.load_or_zero(first + u * blockDim.y, rows);
     }
+    if (F == Form::kPermuted) prefetch_step(first + gridDim.y * height);
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
       const unsigned row = first + u * blockDim.y;

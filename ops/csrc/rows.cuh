@@ -75,6 +75,9 @@ struct Column {
   __device__ __forceinline__ Value load_or_zero(unsigned row, unsigned rows) const {
     return data && row < rows ? load(row) : Value{};
   }
+  __device__ __forceinline__ void prefetch(unsigned row, unsigned rows) const {
+    if (data && row < rows) zoo::prefetch(data + uint64_t{row} * pitch);
+  }
   __device__ __forceinline__ void store(unsigned row, const Value& value) const {
     value.store(data + uint64_t{row} * pitch);
   }
