@@ -7,10 +7,14 @@ from torch import Tensor
 
 from zoo.ops.checks.harness import Case
 from zoo.ops.checks.images import maps, normal, normed, pending
+from zoo.ops.conv.packing import Filters
+from zoo.ops.conv.transposed import convolve_transposed
 from zoo.ops.image.concat import fork, join
 from zoo.ops.image.layout import new_images, trim_channels
 from zoo.ops.image.pending import Norm
 from zoo.ops.image.upsample import Interpolation, upsample
+
+Pair = tuple[int, int]
 
 
 def _upsample(x: Tensor, how: Interpolation) -> Tensor:
@@ -29,11 +33,28 @@ def _skip(x: Tensor, skip: Tensor) -> Tensor:
     return join([skip, upsample(pending(x), Interpolation(skip.shape[2:]), into=into)], whole)
 
 
+def _transposed(x: Tensor, weight: Tensor, stride: Pair, padding: Pair, extra: Pair) -> Tensor:
+    y = convolve_transposed(x, Filters((weight,), stride, padding), extra)
+    return trim_channels(y, weight.shape[1])
+
+
 def _forked(x: Tensor, other: Tensor) -> Tensor:
     return join([other, *fork(x, 6)])
 
 
 CASES = [
+    *(
+        Case(
+            f"convolve transposed {shape} stride {stride}",
+            partial(_transposed, stride=stride, padding=padding, extra=extra),
+            normal((2, shape[0], 4, 5)),
+            normal(shape),
+        )
+        for shape, stride, padding, extra in (
+            ((16, 3, 4, 4), (2, 2), (1, 1), (0, 0)),
+            ((12, 24, 3, 2), (3, 1), (1, 0), (2, 0)),
+        )
+    ),
     *(
         normed(
             f"upsample_sum {mode} {width}",

@@ -12,6 +12,7 @@ from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d
 from tests.fusion.plain import assert_as_plain, block, program, replays, steps_of, traces
 from tests.fusion.test_plans import left_to_torch, traced
 from zoo import accelerate
+from zoo.fusion.fusions.transposed import Transposed
 from zoo.fusion.graph import name_of
 from zoo.fusion.planner import Expose
 from zoo.ops.checks.harness import relative_error
@@ -174,6 +175,23 @@ def test_a_convolutions_input_is_not_turned_to_nchw(last, layout, device):
     steps = steps_of(program(model))
     assert "contiguous" not in [name_of(op.node) for step in steps for op in step.own]
     assert not [s for s in steps if isinstance(s, Expose) and s.op.width == 16 and s.layout]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    "after",
+    [nn.InstanceNorm2d(12), nn.GroupNorm(2, 12), nn.BatchNorm2d(12), nn.Tanh()],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_a_transposed_convolution_adds_its_bias_once(after, layout, device):
+    up = nn.ConvTranspose2d(6, 12, 3, 2, 1, output_padding=1)
+    nn.init.normal_(up.bias)
+    plain = nn.Sequential(up, copy.deepcopy(after), nn.ConvTranspose2d(12, 3, 2, 2, bias=False))
+    model = accelerate(plain.to(device, memory_format=layout))
+    for _ in range(4):
+        assert_as_plain(model, torch.randn(2, 6, 3, 4, device=device).to(memory_format=layout))
+    assert replays(model)
+    assert sum(isinstance(step, Transposed) for step in steps_of(program(model))) == 2
 
 
 def test_a_replay_writes_the_terms_anew(device):

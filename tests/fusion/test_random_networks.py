@@ -64,7 +64,7 @@ class Network(nn.Module):
         super().__init__()
         self.choices = widths
         self.layers, self.program = nn.ModuleList(), []
-        draw = random.Random(seed)
+        draw, self.turns = random.Random(seed), random.Random(~seed)
         self.widths = [draw.choice((3, 8, 12))]
         makers = [self._unit] * 4 + [self._sum, self._cat] * 2
         makers += [self._branches, self._pool, self._foreign, self._norm, self._halves]
@@ -94,6 +94,9 @@ class Network(nn.Module):
         self.widths.append(width)
         return len(self.widths) - 1
 
+    def _convolution(self, transposed):
+        return nn.ConvTranspose2d if self.turns.random() < transposed else nn.Conv2d
+
     def _activation(self, draw):
         return copy.deepcopy(draw.choice(ACTIVATIONS))
 
@@ -114,7 +117,9 @@ class Network(nn.Module):
         elif inputs % 2 == width % 2 == 0 and draw.random() < 0.2:
             groups = 2
         bias = draw.random() < 0.3
-        steps = [nn.Conv2d(inputs, width, size, 1, size // 2 * dilation, dilation, groups, bias)]
+        layer = self._convolution(0.1)
+        options = {"dilation": dilation, "groups": groups, "bias": bias}
+        steps = [layer(inputs, width, size, 1, size // 2 * dilation, **options)]
         if draw.random() < 0.8:
             steps.append(self._new_norm(draw, width))
         if draw.random() < 0.7:
@@ -130,7 +135,8 @@ class Network(nn.Module):
         width = self.widths[source]
         norms = [nn.GroupNorm(draw.choice((1, 2 - width % 2)), width), LayerNorm2d(width)]
         norms += [nn.InstanceNorm2d(width, affine=draw.random() < 0.5)]
-        steps = [nn.Conv2d(width, width, 1, bias=draw.random() < 0.5)] * (draw.random() < 0.7)
+        convolution = self._convolution(0.5)
+        steps = [convolution(width, width, 1, bias=draw.random() < 0.5)] * (draw.random() < 0.7)
         steps += [draw.choice(norms), *[self._activation(draw)] * (draw.random() < 0.5)]
         steps += [StochasticDepth(0.3, "row")] * (draw.random() < 0.3)
         made = self._emit(steps, [source], width)

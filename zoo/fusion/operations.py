@@ -34,6 +34,7 @@ _ALIASES |= {"linear_as_conv": "conv2d"}
 # Those after the first. Any other argument leaves the call to torch.
 _PARAMETERS = {
     "conv2d": "weight bias stride padding dilation groups",
+    "conv_transpose2d": "weight bias stride padding output_padding groups dilation",
     "batch_norm": "running_mean running_var weight bias training momentum eps",
     "group_norm": "num_groups weight bias eps",
     "instance_norm": "running_mean running_var weight bias use_input_stats momentum eps",
@@ -50,10 +51,10 @@ _PARAMETERS = {
     **{"channel_shuffle": "groups", "getitem": "index"},
 }
 _LAYERS = {"conv2d", "batch_norm", "group_norm", "instance_norm", "max_pool2d", "avg_pool2d"}
+_LAYERS |= {"conv_transpose2d"}
 _OTHER_ACTIVATIONS = {"mish", "elu", "tanh", "prelu"}
-_NO_KERNEL = {*_OTHER_ACTIVATIONS, "conv_transpose2d"}
 _ANY_LAYOUT = {*_OTHER_ACTIVATIONS, "add", "sub", "mul", "div", "truediv", "neg", "abs", "clamp"}
-_ANY_LAYOUT |= {"cat", "hardtanh", "interpolate", "conv_transpose2d"}
+_ANY_LAYOUT |= {"cat", "hardtanh", "interpolate"}
 
 
 class Kind(Enum):
@@ -61,6 +62,7 @@ class Kind(Enum):
 
     OTHER = auto()
     CONVOLUTION = auto()  # The `Convolution`.
+    TRANSPOSED = auto()  # The `TransposedConvolution`.
     NORM = auto()  # The `BatchNorm`.
     IMAGE_NORM = auto()  # The `NormOfImages`.
     LAYER_NORM = auto()  # The same.
@@ -105,6 +107,14 @@ class Convolution(NamedTuple):
     @property
     def pointwise(self) -> bool:
         return max(*self.shape[2:], *self.stride) == 1 and max(self.padding) == 0
+
+
+class TransposedConvolution(NamedTuple):
+    weight: fx.Node
+    bias: fx.Node | None
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    output_padding: tuple[int, int]
 
 
 class NormOfImages(NamedTuple):
@@ -247,6 +257,8 @@ def _read(node: fx.Node, name: str, given: Any) -> Op:
     match name:
         case "conv2d":
             return _convolution(node, given)
+        case "conv_transpose2d":
+            return _transposed_convolution(node, given)
         case "batch_norm":
             return _batch_norm(node, given)
         case "group_norm" | "instance_norm" | "channel_layer_norm" | "response_norm":
@@ -290,7 +302,7 @@ def _read(node: fx.Node, name: str, given: Any) -> Op:
                 return Op(node, Kind.SPLIT, widths, [x])
         case "getitem" if type(given.index) is int and name_of(x) in ("split", "chunk"):
             return Op(node, Kind.PART, given.index % len(example(x)), [x])
-    obstacle = f"there is no kernel for {name}" if name in _NO_KERNEL else None
+    obstacle = f"there is no kernel for {name}" if name in _OTHER_ACTIVATIONS else None
     return Op(node, any_layout=name in _ANY_LAYOUT, obstacle=obstacle)
 
 
@@ -331,6 +343,17 @@ def _convolution(node: fx.Node, given: Any) -> Op:
     if shape[:2] == (groups, 1):
         return Op(node, obstacle="no depthwise kernel has its size, stride and padding")
     return Op(node, detail=conv, obstacle=GROUPED)
+
+
+def _transposed_convolution(node: fx.Node, given: Any) -> Op:
+    if _numbers(given.groups or 1, given.dilation or 1) != [(1, 1)] * 2:
+        return Op(node, obstacle="it is transposed, and grouped or dilated")
+    if not width_of(given.weight):
+        return Op(node, obstacle="its weight has neither 16 nor 32 bits")
+    sizes = given.stride or 1, given.padding or 0, given.output_padding or 0
+    stride, padding, output_padding, *_ = _numbers(*sizes, *shape_of(given.weight))
+    detail = TransposedConvolution(given.weight, given.bias, stride, padding, output_padding)
+    return Op(node, Kind.TRANSPOSED, detail, [given.input])
 
 
 def _batch_norm(node: fx.Node, given: Any) -> Op:

@@ -17,6 +17,7 @@ from zoo.fusion.fusions import (
     merged,
     pool,
     residual,
+    transposed,
     upsample,
 )
 from zoo.fusion.matching import Matching
@@ -33,5 +34,6 @@ FUSIONS: list[Callable[[Op, Matching], None]] = [
     pool.match,
     concat.match,
     linear.match,
+    transposed.match,
     upsample.match,
 ]

@@ -4,12 +4,14 @@ That is the bias of the convolution before it, an activation, stochastic depth, 
 the ReLU after that.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from zoo.fusion.chain import Chain, Values, flat
 from zoo.fusion.fusions.residual import dropped
+from zoo.fusion.fusions.transposed import bias_left_by
 from zoo.fusion.matching import Matching, narrowings_of, with_activation
 from zoo.fusion.operations import Kind, Op
 from zoo.fusion.plan import InDtypes
@@ -45,9 +47,14 @@ class NormOfEachImage(InDtypes):
         """Without the bias of its convolution, and that bias."""
         (chain,) = self.chains
         if chain.conv is None:
-            return chain.read(values).x, None
+            bias = bias_left_by(chain.source)
+            return chain.read(values).x, bias and values[bias]
         y = chain.handed_on(values, convolve(chain.read(values), chain.filters(values)))
         return settle(y), values.get(chain.conv.detail.bias)
+
+    @property
+    def reads(self) -> list[Hashable]:
+        return [*super().reads, *filter(None, [bias_left_by(self.chains[0].source)])]
 
     @property
     def passes_gradient_to(self) -> list[Op]:
