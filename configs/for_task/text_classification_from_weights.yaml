@@ -8,19 +8,19 @@ model:
   pooling: null
   tied: null
   max_tokens: 1024
-  word_dropout: 0.15
-  input_dropout: 0.4
-  hidden_dropout: 0.3
-  weight_dropout: 0.3
+  word_dropout: 0.1
+  input_dropout: 0.3
+  hidden_dropout: 0.2
+  weight_dropout: 0.1
   output_dropout: 0.2
   activation_penalty: null
   slowness_penalty: null
 
 optim:
   lr: 2.0e-3
-  backbone_lr_scale: 0.5
+  backbone_lr_scale: 0.5  # from each layer to the one below
   weight_decay: 0.1
   warmup: 0.1
 
 trainer:
-  max_epochs: 5
+  max_epochs: 4

@@ -122,6 +122,18 @@ def test_a_language_model_starts_a_classifier(run, tied):
     torch.testing.assert_close({key: classifier.state_dict[key] for key in layers}, layers)
 
 
+def test_each_layer_learns_more_slowly_than_the_one_above(run):
+    keys = [*CLASSIFY, f"data.root={run[0] / 'a.csv'}", "optim.lr=0.01", "optim.weight_decay=0"]
+    assert train("model=qrnn", *keys, f"weights={run[0]}", "trainer.max_steps=1", "out=a") == 0
+    before, after = zoo.load(run[0]).state_dict(), last(Path("a")).state_dict
+    layers = len({key.split(".")[1] for key in before if key.startswith("rnns.")})
+    for key, value in before.items():
+        part, place = key.split(".")[:2]
+        depth = layers - int(place) if "rnns" in part else {"head": 0, "encoder": layers + 1}[part]
+        # Adam's first step is as long as its rate.
+        assert (after[key] - value).abs().max() == pytest.approx(0.01 / 2**depth, rel=0.05), key
+
+
 def test_a_classifier_goes_on_with_its_head_and_holds_out_nothing_that_it_trained_on(run):
     keys = [*CLASSIFY, f"data.root={run[0] / 'a.csv'}", "data.split_seed=5", "optim.lr=0"]
     assert train("model=qrnn", *keys, f"weights={run[0]}", "trainer.max_steps=1", "out=a") == 0

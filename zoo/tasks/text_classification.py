@@ -27,7 +27,11 @@ class TextClassificationTask(SupervisedTask):
     listing = "per_text.csv", "text"
 
     def backbone(self) -> Iterable[nn.Parameter]:
-        return (p for name, p in self.model.named_parameters() if not name.startswith("head."))
+        """Each layer learns more slowly than the one above it (Howard and Ruder, 2018)."""
+        for stack in (self.model.rnns, self.model.reverse_rnns):
+            for depth, layer in enumerate(reversed(stack), 1):
+                yield from [*layer.parameters()] * depth
+        yield from [self.model.encoder.weight] * (len(self.model.rnns) + 1)
 
     def describe(self) -> dict[str, Any]:
         vocabulary: Any = self.model.vocabulary

@@ -1,6 +1,7 @@
 """Fused optimisers that a CUDA graph can hold, and the learning-rate schedule."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from inspect import Parameter, signature
 from typing import Any
@@ -20,10 +21,10 @@ def parameter_groups(
     parameters: Sequence[nn.Parameter], backbone: Iterable[nn.Parameter], optim: Optim
 ) -> list[dict[str, Any]]:
     """Group the parameters by rate and decay. Norms and biases get no decay unless `decay_all`."""
-    slow = set(backbone)
+    depths = Counter(backbone)
     groups: dict[tuple[float, float], dict[str, Any]] = {}
     for parameter in parameters:
-        scale = optim.backbone_lr_scale if parameter in slow else 1.0
+        scale = optim.backbone_lr_scale ** depths[parameter]
         decay = optim.weight_decay if optim.decay_all or parameter.ndim > 1 else 0.0
         group = dict(params=[], lr=float(optim.lr * scale), lr_scale=scale, weight_decay=decay)
         groups.setdefault((scale, decay), group)["params"].append(parameter)

@@ -143,7 +143,7 @@ class Task(LightningModule):
         return []
 
     def backbone(self) -> Iterable[nn.Parameter]:
-        """The parameters that `optim.backbone_lr_scale` applies to."""
+        """The parameters that `optim.backbone_lr_scale` applies to, once for each time it does."""
         return ()
 
     def pictures(self) -> dict[str, Figure]:
