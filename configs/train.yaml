@@ -87,7 +87,7 @@ tuning:
   lr: 1.0e-3
   muon_lr: 3.0e-3
   finetune_lr: 1.0e-3
-  finetune_backbone: 0.1  # its share of that rate
+  finetune_backbone: null  # its share of that rate; by default to suit the weights' size
   photo_size: null
   small_size: 32
   sample_epochs: 4

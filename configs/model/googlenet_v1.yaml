@@ -5,3 +5,4 @@ model:
 tuning:
   lr: 3.0e-4  # no BN
   finetune_lr: 3.0e-4
+  finetune_backbone: 0.1

@@ -43,7 +43,7 @@ class _Transposed(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         layout: packing.Layout,
-        geometry: list[list[int]],
+        geometry: list[Any],
         join: Node | None,
     ) -> Tensor:
         packed = packing.pack([weight], layout, x).weight

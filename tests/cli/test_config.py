@@ -117,7 +117,7 @@ def test_a_target_gets_only_the_keys_that_the_user_set():
     assert config["data"] == {"_target_": "a.b", "n": 2}
     assert config["optim"].keys() - BESIDE_TARGET["optim"] == {"_target_", "eps"}
     assert config["loss"].keys() - BESIDE_TARGET["loss"] == {"_target_"}
-    assert config["optim"]["backbone_lr_scale"] == 0.1
+    assert config["optim"]["backbone_lr_scale"] is None
 
 
 def test_a_list_of_loggers_gives_each_a_section():
@@ -188,7 +188,7 @@ def test_the_recipe_follows_the_data_and_the_weights():
     tuned = plan_run(["model=googlenet", "weights=pretrained", "data.root=x"]).config
     assert (sample["data"]["image_size"], tuned["data"]["image_size"]) == (32, None)
     assert (sample["model"]["aux_logits"], tuned["model"]["aux_logits"]) == (True, False)
-    assert tuned["optim"]["backbone_lr_scale"] < sample["optim"]["backbone_lr_scale"] == 1
+    assert (sample["optim"]["backbone_lr_scale"], tuned["optim"]["backbone_lr_scale"]) == (1, None)
 
 
 @pytest.mark.parametrize(

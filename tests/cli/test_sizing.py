@@ -101,6 +101,25 @@ def test_bad_rows_are_refused(rows, message):
         plan_run(["model=resnet18", "data.root=x", f"sizing.rows={rows}"])
 
 
+@pytest.mark.parametrize(
+    ("size", "keys", "scale"),
+    [(0.2, [], 0.4), (0.02, [], 0.04), (0.2, ["optim.backbone_lr_scale=0.5"], 0.5)],
+)
+def test_the_backbones_rate_suits_the_size_of_its_weights(tmp_path, size, keys, scale):
+    state = zoo.create_model("shufflenet_v2", 2, width=0.5).state_dict()
+    state = {k: torch.randn_like(v).sign() * size if v.ndim > 1 else v for k, v in state.items()}
+    torch.save(state, tmp_path / "weights.pt")
+    args = ["model=shufflenet_v2", f"weights={tmp_path / 'weights.pt'}", "data.image_size=32"]
+    args += [f"data.root={folder(tmp_path / 'data', 32)}", "data.workers=0", "optim.lr=0.01"]
+    args += ["trainer.accelerator=cpu", "trainer.max_steps=1", "optim.weight_decay=0"]
+    assert train(*args, *keys, f"out={tmp_path / 'run'}") == 0
+    saved = last(tmp_path / "run")
+    assert saved.config["optim"]["backbone_lr_scale"] == scale
+    # Adam's first step is as long as its rate.
+    step = saved.state_dict["conv1.0.weight"] - state["conv1.0.weight"]
+    assert step.abs().max() == pytest.approx(0.01 * scale, rel=0.01)
+
+
 def test_a_default_run_on_small_pictures_resumes_exactly_and_exports(tmp_path):
     root, whole, broken = folder(tmp_path / "data", 12), tmp_path / "a", tmp_path / "b"
     args = ["model=shufflenet_v2", "model.width=0.5", f"data.root={root}", "data.workers=0"]

@@ -1,4 +1,4 @@
-"""Fill in the keys that a recipe leaves to the number and the size of the training pictures.
+"""Fill in the keys that a recipe leaves to the training pictures and the weights.
 
 The values go into the run's config, so a run that is resumed or repeated does not choose again.
 """
@@ -15,6 +15,7 @@ from zoo.cli.keys.sizing import Row, Sizing
 from zoo.data.images import ImageData
 from zoo.data.images.pipeline.pictures import some_sizes
 from zoo.data.images.sources.splits import EncodedSplit
+from zoo.training.task import Task
 from zoo.weights.names import maker
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,9 @@ log = logging.getLogger(__name__)
 _UNKNOWN_COUNT = 10_000
 # Just above 16:9, so that frames of video are still cropped as photos are.
 _OBLONG = 1.8
+# The backbone's share of the rate for each unit of its weights' size, and the most for a backbone
+# with frozen BN, which does not undo a change of scale.
+_SHARE_BY_SIZE, _MOST_IF_FROZEN = 2.0, 0.1
 
 
 def keep_small_pictures(config: Config, data: ImageData) -> None:
@@ -97,3 +101,18 @@ def size_run(config: Config, data: Any, side: int, trainer: Trainer) -> None:
         data.options = replace(data.options, batch_size=batch, augment=augment)
     if chosen and rows:
         log.info("To suit the data: %s", " ".join(f"{k}={v}" for k, v in chosen.items()))
+
+
+def size_backbone_rate(config: Config, task: Task) -> None:
+    """AdamW's steps ignore the weights' size, which differs tenfold between releases."""
+    if task.recipe.optim.backbone_lr_scale is not None:
+        return
+    matrices = [p.detach() for p in dict.fromkeys(task.backbone()) if p.ndim > 1]
+    size = median_low([p.square().mean().sqrt().item() for p in matrices] or [1.0])
+    scale = min(
+        float(f"{_SHARE_BY_SIZE * size:.2g}"), _MOST_IF_FROZEN if config["frozen_bn"] else 1.0
+    )
+    config["optim"]["backbone_lr_scale"] = scale
+    task.recipe = replace(task.recipe, optim=replace(task.recipe.optim, backbone_lr_scale=scale))
+    if matrices:
+        log.info("To suit the weights: optim.backbone_lr_scale=%s", scale)

@@ -14,7 +14,12 @@ from zoo.cli.folds import fold_of
 from zoo.cli.tasks import TASKS
 from zoo.cli.train_config import settings_of
 from zoo.cli.train_plan import Plan
-from zoo.cli.train_sizing import keep_oblong_pictures, keep_small_pictures, size_run
+from zoo.cli.train_sizing import (
+    keep_oblong_pictures,
+    keep_small_pictures,
+    size_backbone_rate,
+    size_run,
+)
 from zoo.data.images import ImageData, history
 from zoo.errors import UserError
 from zoo.tasks.evaluation import sample_names
@@ -61,6 +66,7 @@ def build_task(plan: Plan, recipe: Recipe, trainer: Trainer) -> tuple[Task, Any,
         raise UserError(
             f"The data has {options['num_classes']} classes. Leave out model.num_classes={count}."
         )
+    size_backbone_rate(config, task)
     parameters = list(task.model.parameters())
     log.info(
         "Model: %s, %s parameters, %s of them trained",

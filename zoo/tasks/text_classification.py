@@ -31,7 +31,7 @@ class TextClassificationTask(SupervisedTask):
         for stack in (self.model.rnns, self.model.reverse_rnns):
             for depth, layer in enumerate(reversed(stack), 1):
                 yield from [*layer.parameters()] * depth
-        yield from [self.model.encoder.weight] * (len(self.model.rnns) + 1)
+        yield from [*self.model.encoder.parameters()] * (len(self.model.rnns) + 1)
 
     def describe(self) -> dict[str, Any]:
         vocabulary: Any = self.model.vocabulary

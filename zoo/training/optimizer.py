@@ -21,6 +21,7 @@ def parameter_groups(
     parameters: Sequence[nn.Parameter], backbone: Iterable[nn.Parameter], optim: Optim
 ) -> list[dict[str, Any]]:
     """Group the parameters by rate and decay. Norms and biases get no decay unless `decay_all`."""
+    assert optim.backbone_lr_scale is not None
     depths = Counter(backbone)
     groups: dict[tuple[float, float], dict[str, Any]] = {}
     for parameter in parameters:

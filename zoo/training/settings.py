@@ -28,7 +28,8 @@ class Optim(Checked):
     decay_all: bool = False
     schedule: Literal["cosine", "linear", "constant", "step"] = "cosine"
     warmup: Fraction = 0.0
-    backbone_lr_scale: Amount = 1.0
+    #: None leaves it to the command, which chooses it to suit the weights.
+    backbone_lr_scale: Amount | None = 1.0
     betas: list[Fraction] | None = None
     milestones: list[Fraction] | None = None
     gamma: Share | None = None

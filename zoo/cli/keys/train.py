@@ -72,7 +72,7 @@ class Tuning:
     lr: Amount
     muon_lr: Amount
     finetune_lr: Amount
-    finetune_backbone: Amount
+    finetune_backbone: Amount | None
     photo_size: Count | None
     small_size: Count
     sample_epochs: Count

@@ -47,8 +47,7 @@ class NormOfEachImage(InDtypes):
         """Without the bias of its convolution, and that bias."""
         (chain,) = self.chains
         if chain.conv is None:
-            bias = bias_left_by(chain.source)
-            return chain.read(values).x, bias and values[bias]
+            return chain.read(values).x, values.get(bias_left_by(chain.source))
         y = chain.handed_on(values, convolve(chain.read(values), chain.filters(values)))
         return settle(y), values.get(chain.conv.detail.bias)
 
