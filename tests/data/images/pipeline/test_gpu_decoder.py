@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ from PIL import Image
 from tests.data.images.pipeline.loading import make
 from tests.data.photos import assert_same, epoch, joined, photo, save
 from zoo.bench.photos import write_photos
-from zoo.data.images.pipeline import gpu_decoder, reading
+from zoo.data.images.pipeline import gpu_decoder, nvjpeg, reading
 from zoo.data.images.pipeline.background import Lane, eagerly
 from zoo.data.images.pipeline.background import lane as named_lane
 from zoo.data.images.pipeline.jpegs import is_whole, plain_jpeg
@@ -237,6 +238,13 @@ def test_the_choice_of_decoder(monkeypatch, backends, choice, workers, training,
     monkeypatch.setattr(gpu_decoder, "_can_resize", lambda *_: True)
     chosen = [gpu_decoder.choose(choice, torch.device("cuda"), workers, v) for v in (None, LEVELS)]
     assert [decoder and decoder.name for decoder in chosen] == [training, evaluation]
+
+
+@pytest.mark.parametrize(("status", "error"), [(5, torch.OutOfMemoryError), (7, Unavailable)])
+def test_a_full_card_is_not_taken_for_one_without_a_decoder(monkeypatch, status, error):
+    monkeypatch.setattr(nvjpeg, "_library", lambda: Mock(nvjpegCreateEx=lambda *_: status))
+    with pytest.raises(error):
+        nvjpeg.NvJpeg(Backend.HARDWARE)
 
 
 def test_the_gpu_decoder_is_refused_on_a_cpu(root):

@@ -79,6 +79,7 @@ class NvJpeg(threading.local):
             self._library.nvjpegDecodeBatchedPreAllocate(
                 self._handle, self._state, 1, 1, 1, _SUBSAMPLING_444, _OUTPUT_INTERLEAVED_RGB
             )
+        _check_memory(status)
         if status:
             raise Unavailable(f"nvJPEG has no {backend.name.lower()} decoder (status {status})")
 
@@ -110,6 +111,10 @@ class NvJpeg(threading.local):
         # it is initialised again.
         stream.synchronize()
         self._batch_size = 0 if status else len(table)
-        if status == _ALLOCATOR_FAILURE:
-            raise torch.OutOfMemoryError("nvJPEG ran out of memory. data.decoder=cpu needs none.")
+        _check_memory(status)
         return not status
+
+
+def _check_memory(status: int) -> None:
+    if status == _ALLOCATOR_FAILURE:
+        raise torch.OutOfMemoryError("nvJPEG ran out of memory. data.decoder=cpu needs none.")
