@@ -165,10 +165,10 @@ def finish_gradient(g: Tensor, x: Tensor, dx_terms: Tensor, affine: Tensor | Non
 
 
 def forget_input(y: Tensor) -> None:
-    """Let torch's convolution that gave `y` drop its input, where a norm can make that again."""
+    """Let the convolution that gave `y` drop its input, where a norm can make that again."""
     node: Any = y.grad_fn
     hooked = torch_private.has_saved_tensor_hooks()
-    if hooked or node is None or node.name() != "ConvolutionBackward0":
+    if hooked or node is None or node.name() not in ("ConvolutionBackward0", "_ConvolveBackward"):
         return
     source = node.next_functions[0][0]
     if getattr(source, "repeatable", False):

@@ -127,8 +127,9 @@ def run_last(node: Any) -> None:
 
 
 def remake_saved_input(node: Any, remake: Callable[[], Tensor]) -> None:
-    """Drop the input that one of torch's backward nodes has saved. It calls `remake` for it."""
-    node._raw_saved_input.register_hooks(lambda _: None, lambda _: remake())
+    """Drop the input that a backward node has saved first. It calls `remake` for it."""
+    saved = getattr(node, "_raw_saved_input", None) or node._raw_saved_tensors[0]
+    saved.register_hooks(lambda _: None, lambda _: remake())
 
 
 def is_vectorised(gradient: Tensor) -> bool:

@@ -26,7 +26,7 @@ from zoo.ops.conv.packing import Filters
 from zoo.ops.conv.prepacking import Stack
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import wants_gradient
-from zoo.ops.image.norm_act import settle
+from zoo.ops.image.norm_act import forget_input, settle
 from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.runtime.backend import compute_dtype
 
@@ -155,6 +155,16 @@ class Chain:
         return self.conv is not None and not (self.trains or is_differentiable(self.end.node))
 
     @cached_property
+    def shrinks_the_stem(self) -> bool:
+        """Whether it alone reads the first layer's result, the largest of all, with a stride."""
+        if self.conv is None or max(self.conv.detail.stride) == 1 or not self.source.sole_reader():
+            return False
+        op = self.source
+        while op.kind in (Kind.ACTIVATION, Kind.NORM):
+            (op,) = op.inputs
+        return op.kind is Kind.CONVOLUTION and op.inputs[0].width <= IMAGE_CHANNELS
+
+    @cached_property
     def input_shape(self) -> tuple[Any, ...]:
         return shape_of(self.source.node)
 
@@ -244,6 +254,8 @@ class Chain:
             y = depthwise_pending(**self._depthwise(values, norms))
         else:
             y = self.handed_on(values, convolve(source, self.filters(values), norms))
+            if self.shrinks_the_stem:
+                forget_input(y.x)
         return y._replace(activation=self.activated_by)
 
     def finish(self, values: Values, tile: Tile | None) -> Tensor:

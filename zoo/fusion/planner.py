@@ -147,7 +147,7 @@ def _in_order(ops: list[Op], matching: Matching) -> list[Step]:
         elif op not in fused and op.width and is_differentiable(op.node):
             # A weight that only the kernels read gets its gradient in its own layout.
             for reader in [each for each in op.readers if op in each.inputs][:1]:
-                like = reader if reader.kind is Kind.CONVOLUTION else op
+                like = reader if reader.kind in (Kind.CONVOLUTION, Kind.TRANSPOSED) else op
                 steps.append(GradientLayout(op=op, layout=layout_of(like.node)))
         inside = op not in fused and op.readers and fused.issuperset(op.readers)
         if inside and op.width and op.width % CHANNEL_MULTIPLE == 0:

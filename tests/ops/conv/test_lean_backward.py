@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from zoo import accelerate
-from zoo.fusion import planner
+from zoo.fusion import chain, planner
 from zoo.fusion.fusions import residual
 from zoo.models.qrnn import QRNNLanguageModel
 from zoo.models.resnet import Bottleneck
 from zoo.ops import kernels
 from zoo.ops.checks.harness import relative_error
-from zoo.ops.conv import tiles
+from zoo.ops.conv import convolution, tiles
 from zoo.ops.conv.linear import linear
 from zoo.ops.runtime.backend import cuda_math
 
@@ -136,6 +136,34 @@ def test_a_strided_grouped_convolution_keeps_no_input(
     monkeypatch.setattr(planner.AsWritten, "run", watched)
     kept, ours = gradients()
     monkeypatch.setattr(planner, "forget_input", lambda _: None)
+    kept_otherwise, expected = gradients()
+    assert (kept, kept_otherwise) == (False, True)
+    assert all(map(torch.equal, ours, expected))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_strided_convolution_does_not_keep_the_stems_result(kernel_device, monkeypatch, dtype):
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 16, 3, 2, 1, bias=False), nn.BatchNorm2d(16), nn.SiLU()),
+        *(nn.Conv2d(16, 24, 3, 2, 1, bias=False), nn.BatchNorm2d(24)),
+    )
+    model = accelerate(model.to(kernel_device, memory_format=torch.channels_last), replay=False)
+    x, dy = (torch.randn(s, device=kernel_device) for s in [(3, 3, 16, 16), (3, 24, 4, 4)])
+    inputs, convolve = [], convolution._Convolve.apply
+
+    def watched(call, x, *more):
+        inputs.append(weakref.ref(x.untyped_storage()))
+        return convolve(call, x, *more)
+
+    @cuda_math(tf32=False, autotune=False, deterministic=True)
+    def gradients():
+        with torch.autocast(kernel_device.type, torch.bfloat16, dtype != torch.float32):
+            loss = (model(x) * dy).sum()
+        return inputs[-1]() is not None, torch.autograd.grad(loss, list(model.parameters()))
+
+    monkeypatch.setattr(convolution._Convolve, "apply", watched)
+    kept, ours = gradients()
+    monkeypatch.setattr(chain, "forget_input", lambda _: None)
     kept_otherwise, expected = gradients()
     assert (kept, kept_otherwise) == (False, True)
     assert all(map(torch.equal, ours, expected))
