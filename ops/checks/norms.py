@@ -24,7 +24,8 @@ def _dtypes(x: Tensor, forms: str) -> list[torch.dtype]:
 
 def _layer_norm(x: Tensor, *affine: Tensor, forms: str) -> list[Tensor]:
     weight, bias = affine or (None, None)
-    ys = layer_norm(x, x.shape[1], weight, bias, 1e-3, _dtypes(x, forms))
+    given = mixed.widened(x) if forms.endswith("from wide") else x
+    ys = layer_norm(given, x.shape[1], weight, bias, 1e-3, _dtypes(x, forms.split()[0]))
     return [trim_channels(y, x.shape[1]) for y in ys]
 
 
@@ -83,6 +84,8 @@ CASES = [
             ((3, 20, 7, 9), 2, "both"),
             ((2, 520, 2, 5), 2, "narrow"),
             ((2, 5, 3, 3), 0, "wide"),
+            ((3, 20, 7, 9), 2, "both from wide"),
+            ((2, 264, 2, 5), 2, "narrow from wide"),
         )
     ),
     _image_case(

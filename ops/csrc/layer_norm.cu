@@ -2,6 +2,8 @@
 //
 // A thread keeps 8 channels, and a block spans the whole row. Its width is a power of two up to a
 // warp, or whole warps, so that a row is summed by shuffles. The variance is taken about the mean.
+//
+// A call in 16 bits may have x in float32, and then dx too.
 #include "mixed.cuh"
 
 namespace zoo {
@@ -9,6 +11,7 @@ namespace zoo {
 struct LayerNormParams {
   RowsIn x;
   RowsOut y;
+  const float* wide_x;
   float* wide_y;
   const float* weight;
   const float* bias;
@@ -22,7 +25,9 @@ struct LayerNormBackwardParams {
   RowsIn x;
   RowsIn dy;
   RowsOut dx;
+  const float* wide_x;
   const float* wide_dy;
+  float* wide_dx;
   const float* weight;
   const float* statistics;
   double* sums;  // (partials, 2, channels), of the weight's and the bias's gradients.
@@ -30,6 +35,8 @@ struct LayerNormBackwardParams {
   int width;
   int partials;
 };
+
+__host__ __device__ constexpr int padded(int width) { return ceil_div(width, kLanes) * kLanes; }
 
 // Each value becomes its sum over threadIdx.x. Every thread of the block must call it.
 template <int N>
@@ -65,18 +72,19 @@ __device__ __forceinline__ Vector<float> parameter(const float* all, int width, 
   return Vector<float>::round(values);
 }
 
-template <typename T>
+template <typename T, bool WideX>
 __global__ void __launch_bounds__(kThreads, 3) layer_norm_kernel(const LayerNormParams p) {
-  constexpr int kUnroll = 8 / sizeof(T);
-  const int channel = first_channel();
-  const auto x = column<T>(p.x, channel);
-  const auto y = mixed_column<T, true>(p.y, p.wide_y, p.x.channels, channel);
+  using X = std::conditional_t<WideX, float, T>;
+  constexpr int kUnroll = 8 / sizeof(X);
+  const int channel = first_channel(), channels = padded(p.width);
+  const auto x = mixed_column<T, WideX>(p.x, p.wide_x, channels, channel).widest();
+  const auto y = mixed_column<T, true>(p.y, p.wide_y, channels, channel);
   await_inputs();
   const auto weight = parameter(p.weight, p.width, 1.f), bias = parameter(p.bias, p.width, 0.f);
   const float share = 1.f / p.width;
   const unsigned rows = p.rows;
   walk_rows<kUnroll>(rows, [&](unsigned first) {
-    Vector<T> xs[kUnroll];
+    Vector<X> xs[kUnroll];
     float means[kUnroll] = {}, squares[kUnroll] = {};
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) xs[u] = x.load_or_zero(first + u * blockDim.y, rows);
@@ -111,21 +119,22 @@ __global__ void __launch_bounds__(kThreads, 3) layer_norm_kernel(const LayerNorm
   });
 }
 
-template <typename T, bool Wide>
+template <typename T, bool Wide, bool WideX>
 __global__ void __launch_bounds__(kThreads, 2)
     layer_norm_backward_kernel(const LayerNormBackwardParams p) {
+  using X = std::conditional_t<WideX, float, T>;
   constexpr int kUnroll = Wide ? 2 : 8 / sizeof(T);
-  const int channel = first_channel();
-  const auto x = column<T>(p.x, channel);
-  const auto dx = column<T>(p.dx, channel);
-  const auto dy = mixed_column<T, Wide>(p.dy, p.wide_dy, p.x.channels, channel);
+  const int channel = first_channel(), channels = padded(p.width);
+  const auto x = mixed_column<T, WideX>(p.x, p.wide_x, channels, channel).widest();
+  const auto dx = mixed_column<T, WideX>(p.dx, p.wide_dx, channels, channel).widest();
+  const auto dy = mixed_column<T, Wide>(p.dy, p.wide_dy, channels, channel);
   await_inputs();
   const auto weight = parameter(p.weight, p.width, 1.f);
   const float share = 1.f / p.width;
   float weight_sums[kLanes] = {}, bias_sums[kLanes] = {};
   const unsigned rows = p.rows;
   walk_rows<kUnroll, true>(rows, [&](unsigned first) {
-    Vector<T> xs[kUnroll];
+    Vector<X> xs[kUnroll];
     MixedVector<T, Wide> dys[kUnroll] = {};
     Vector<float, 2> statistics[kUnroll] = {};
 #pragma unroll
@@ -160,16 +169,15 @@ __global__ void __launch_bounds__(kThreads, 2)
         const float result = statistics[u][1] * fmaf(dys[u][k], weight[k], -shared);
         results[k] = channel + k < p.width ? result : 0.f;
       }
-      dx.store(row, Vector<T>::round(results));
+      dx.store(row, Vector<X>::round(results));
     }
   });
   store_sums<kLanes>(
-      p.sums, p.x.channels, [&](int k) { return weight_sums[k]; },
-      [&](int k) { return bias_sums[k]; });
+      p.sums, channels, [&](int k) { return weight_sums[k]; }, [&](int k) { return bias_sums[k]; });
 }
 
 inline dim3 whole_rows(int channels) {
-  const int columns = channels / kLanes;
+  const int columns = ceil_div(channels, kLanes);
   int width = 1;
   while (width < columns) width += lesser(width, kWarp);
   return dim3(width, kThreads / width);
@@ -177,17 +185,22 @@ inline dim3 whole_rows(int channels) {
 
 template <typename T>
 void layer_norm(const LayerNormParams& p, const Context& context) {
-  const dim3 block = whole_rows(p.x.channels);
-  const int64_t steps = ceil_div(p.rows, block.y * 8 / sizeof(T));
+  const dim3 block = whole_rows(p.width);
+  const int64_t steps = ceil_div(p.rows, block.y * 8 / (p.wide_x ? sizeof(float) : sizeof(T)));
   const int64_t each = ceil_div(steps, 12 * context.multiprocessors);
-  launch(layer_norm_kernel<T>, dim3(1, ceil_div(steps, each)), block, context, p);
+  with_wide<T>(p.wide_x, [&](auto wide) {
+    launch(layer_norm_kernel<T, decltype(wide)::value>, dim3(1, ceil_div(steps, each)), block,
+           context, p);
+  });
 }
 
 template <typename T>
 void layer_norm_backward(const LayerNormBackwardParams& p, const Context& context) {
-  with_wide<T>(p.wide_dy, [&](auto wide) {
-    launch(layer_norm_backward_kernel<T, decltype(wide)::value>, dim3(1, p.partials),
-           whole_rows(p.x.channels), context, p);
+  with_wide<T>(p.wide_dy || p.wide_x, [&](auto wide) {
+    constexpr bool kWide = decltype(wide)::value;
+    const auto kernel = p.wide_x ? layer_norm_backward_kernel<T, kWide, kWide>
+                                 : layer_norm_backward_kernel<T, kWide, false>;
+    launch(kernel, dim3(1, p.partials), whole_rows(p.width), context, p);
   });
 }
 

@@ -26,6 +26,15 @@ struct MixedColumn {
 
   __device__ __forceinline__ bool exists() const { return narrow.data || (Wide && wide.data); }
 
+  // For a value that has just one form.
+  __device__ __forceinline__ auto widest() const {
+    if constexpr (Wide) {
+      return wide;
+    } else {
+      return narrow;
+    }
+  }
+
   __device__ __forceinline__ MixedVector<Element, Wide> load(unsigned row) const {
     return {narrow.data ? narrow.load(row) : Vector<Element>{},
             Wide && wide.data ? wide.load(row) : Vector<float>{}};

@@ -72,7 +72,7 @@ def image_norm(
         require_like(x, x.shape, residual=addend)
     tensors = (x, addend, norm.weight, norm.bias, norm.lift)
     bare = ImageNorm(width, norm.statistic, groups=norm.groups, eps=norm.eps)
-    stored = mixed.stored_dtypes(x, dtypes)
+    stored = mixed.stored_dtypes(x.dtype, dtypes)
     call = _Call(bare, activation, rectifier, stored, wants_gradient(*tensors))
     return mixed.in_dtypes(_ImageNorm.apply(call, keep, *tensors), dtypes)
 
@@ -109,8 +109,8 @@ class _ImageNorm(torch.autograd.Function):
             mask=mask,
             activation=call.activation.value,
             rectifier=call.rectifier.value,
-            **mixed.as_fields("addend", [addend], x),
-            **mixed.as_fields("y", ys, x),
+            **mixed.as_fields("addend", [addend], x.dtype),
+            **mixed.as_fields("y", ys, x.dtype),
             **segments_of(x),
         )
         if not torch.compiler.is_compiling():
@@ -128,19 +128,22 @@ class _ImageNorm(torch.autograd.Function):
         norm, dys = ctx.call.norm._replace(weight=weight), [dy for dy in upstream if dy is not None]
         shared = {"x": x, "affine": affine, "keep": keep, "activation": ctx.call.activation.value}
         shared |= segments_of(x)
-        given: dict[str, Any] = {"mask": mask, **mixed.as_fields("dy", dys, x)}
+        given: dict[str, Any] = {"mask": mask, **mixed.as_fields("dy", dys, x.dtype)}
         same = [dy.dtype for dy in dys] == [ctx.addend_dtype]
         passes_through = same and mask is None
         written = [ctx.addend_dtype] if ctx.needed[1] and not passes_through else []
         seconds, dx = mixed.new_forms(x, written), new_images(x) if ctx.needed[0] else None
         sums, fixed = new_image_sums(x, torch.float32), norm.statistic is Statistic.NONE
-        outputs = {"dx": dx if fixed else None, **mixed.as_fields("addend_gradient", seconds, x)}
+        outputs = {
+            "dx": dx if fixed else None,
+            **mixed.as_fields("addend_gradient", seconds, x.dtype),
+        }
         _backward(x.dtype, sums=sums, **shared, **given, **outputs)
         dx_terms, totals = dx_terms_from(sums, affine, x, norm)
         if dx is not None and not fixed:
             # Where the addend's gradient holds the masked dy in full, it is less to read.
             if seconds and (same or ctx.addend_dtype == torch.float32):
-                given = mixed.as_fields("dy", seconds, x)
+                given = mixed.as_fields("dy", seconds, x.dtype)
             _backward(x.dtype, dx=dx, dx_terms=dx_terms, **shared, **given)
         gradients = [totals[i, : norm.width] if ctx.needed[2 + i] else None for i in range(3)]
         return None, None, dx, (seconds or dys)[0] if ctx.needed[1] else None, *gradients

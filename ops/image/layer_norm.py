@@ -50,10 +50,16 @@ def layer_norm(
         affine = [None if p is None else p.to(last.dtype) for p in (weight, bias)]
         y = F.layer_norm(last, (width,), affine[0], affine[1], eps).permute(0, 3, 1, 2)
         return [y.to(dtype) for dtype in dtypes]
-    x, stored = Pending(x, width).for_kernels().x, mixed.stored_dtypes(x, dtypes)
+    x = Pending(x, width).for_kernels().x
+    stored = mixed.stored_dtypes(_narrowest([x.dtype, *dtypes]), dtypes)
     differentiable = wants_gradient(x, weight, bias)
     ys = _LayerNorm.apply(x, weight, bias, width, eps, stored, differentiable)
     return mixed.in_dtypes(ys, dtypes)
+
+
+def _narrowest(dtypes: Sequence[torch.dtype]) -> torch.dtype:
+    """The dtype of a kernel's call, which takes float32 tensors besides."""
+    return [*[dtype for dtype in dtypes if dtype != torch.float32], torch.float32][0]
 
 
 class _LayerNorm(torch.autograd.Function):
@@ -70,11 +76,13 @@ class _LayerNorm(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ys, rows = mixed.new_forms(x, dtypes), pixels(x)
         statistics = x.new_empty((rows, 2), dtype=torch.float32) if differentiable else None
-        fields = {"x": x, "weight": weight, "statistics": statistics, "rows": rows, "width": width}
-        _forward(x.dtype, bias=bias, eps=eps, **fields, **mixed.as_fields("y", ys, x))
+        call = _narrowest([x.dtype, *dtypes])
+        fields = {"weight": weight, "statistics": statistics, "rows": rows, "width": width}
+        forms = mixed.as_fields("x", [x], call) | mixed.as_fields("y", ys, call)
+        _forward(call, bias=bias, eps=eps, **fields, **forms)
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
-        ctx.width, ctx.needed = width, learned([x, weight, bias])
+        ctx.call, ctx.width, ctx.needed = call, width, learned([x, weight, bias])
         ctx.save_for_backward(x, weight, statistics)
         return tuple(ys)
 
@@ -85,16 +93,16 @@ class _LayerNorm(torch.autograd.Function):
         dx = new_images(x) if ctx.needed[0] else None
         sums = new_sums(x, x.shape[1], span=x.shape[1])
         _backward(
-            x.dtype,
-            x=x,
-            dx=dx,
+            ctx.call,
             weight=weight,
             statistics=statistics,
             sums=sums,
             rows=pixels(x),
             width=ctx.width,
             partials=sums.shape[0],
-            **mixed.as_fields("dy", dys, x),
+            **mixed.as_fields("x", [x], ctx.call),
+            **mixed.as_fields("dx", [dx], ctx.call),
+            **mixed.as_fields("dy", dys, ctx.call),
         )
         totals = add_partials(sums)
         gradients = [totals[i, : ctx.width] if ctx.needed[1 + i] else None for i in (0, 1)]
