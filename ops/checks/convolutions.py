@@ -6,7 +6,7 @@ from torch import Tensor
 
 from zoo.ops.checks.harness import Case
 from zoo.ops.checks.images import NONE, RELU, Body, Shape, maps, normed
-from zoo.ops.conv import spatial, stem
+from zoo.ops.conv import pixel_runs, spatial, stem
 from zoo.ops.conv.convolution import Folded, convolve, convolve_relu, convolve_relu_pool
 from zoo.ops.conv.depthwise import depthwise_pending
 from zoo.ops.conv.packing import Filters
@@ -115,6 +115,7 @@ def spatial_case(inputs: int, outputs: int, size: Shape, mode: str, pools: bool 
     """A 3×3 convolution, its norm and a ReLU, which take the kernels as a large batch's would."""
 
     @patch.object(spatial, "FEWEST_PIXELS", 0)
+    @patch.object(pixel_runs, "LEAST_WIDTH", 0)
     def body(x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
         filters = Filters((weight,), padding=(1, 1))
         if norm.training:
@@ -141,6 +142,8 @@ CASES = [
     stem_case((12, 3, 3, 3), 2, (13, 20), "eval", make_window(3, 2, 0, True)),
     stem_case((8, 3, 3, 3), 1, (7, 9), "bias", None),
     spatial_case(60, 52, (3, 47), "train"),
+    spatial_case(12, 16, (3, 188), "train"),
+    spatial_case(30, 20, (3, 10), "train"),
     spatial_case(64, 60, (3, 43), "bias", pools=True),
 ]
 # With pixels enough for the tall tiles.

@@ -13,6 +13,7 @@ from zoo.ops.conv import (
     dense,
     packing,
     patches,
+    pixel_runs,
     pointwise,
     spatial,
     stem,
@@ -63,9 +64,14 @@ def convolve(source: Pending, filters: Filters, norms: tuple[Norm, ...] = ()) ->
     if not _takes_kernels(source.x):
         return _reference(source, filters, norms)
     trains = any([norm.training for norm in norms])
-    route = choose(source, filters, Epilogue.MOMENTS if trains else Epilogue.NONE)
+    epilogue = Epilogue.MOMENTS if trains else Epilogue.NONE
+    route = choose(source, filters, epilogue)
     if route.result is Engine.STEM:
         return stem.pending(source.x, filters, norms)
+    if (run := pixel_runs.length(source, filters)) > 1:
+        runs = pixel_runs.joined(source, filters, run)
+        joined = _run(choose(*runs, epilogue), *runs, moments=trains)
+        return pixel_runs.parted(joined, run, filters.outputs)._replace(norms=norms)
     if route.holds_norms:
         tilings = (route.forward_tiling, route.backward_tiling)
         return pointwise.convolve(source, filters, norms, tilings)
