@@ -7,7 +7,7 @@ from torch import Tensor
 from zoo.ops.checks.harness import Case
 from zoo.ops.checks.images import RELU, Body, Shape, normed
 from zoo.ops.conv import wide
-from zoo.ops.conv.convolution import Folded, convolve, convolve_relu
+from zoo.ops.conv.convolution import Folded, convolve, convolve_gelu, convolve_relu
 from zoo.ops.conv.packing import Filters
 from zoo.ops.image.layout import pad_channels, trim_channels
 from zoo.ops.image.norm_act import settle
@@ -60,14 +60,26 @@ def _rectified(x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
     return _result(convolve_relu(Folded(Pending(x, x.shape[1]), filters, norm)))
 
 
+@_any_batch
+def _mlp(x: Tensor, up: Tensor, down: Tensor, bias: Norm) -> Tensor:
+    hidden = convolve_gelu(Pending(x, x.shape[1]), _filters(up), (bias,))
+    return _result(convolve(hidden, _filters(down)))
+
+
+@_any_batch
+def _gelu(x: Tensor, weight: Tensor, bias: Norm) -> Tensor:
+    return _result(convolve_gelu(Pending(x, x.shape[1]), _filters(weight), (bias,)))
+
+
 def cases(images: int, height: int, width: int) -> list[Case]:
     rows: list[tuple[str, Body, list[int], Shape, str, int]] = [
         ("1×1 of a shared sum", _shared_sum, [380, 380], (380, 188), "train", 1),
         ("3×3 at stride 2", _strided, [124], (124, 124), "train", 3),
         ("1×1 that masks", _unmasked, [380], (188,), "frozen", 1),
         ("3×3 with a ReLU", _rectified, [60], (92,), "bias", 3),
+        ("1×1 with a GELU", _gelu, [20], (124,), "bias", 1),
     ]
-    return [
+    layers = [
         normed(
             f"convolve wide {name}",
             body,
@@ -78,6 +90,8 @@ def cases(images: int, height: int, width: int) -> list[Case]:
         )
         for name, body, inputs, norms, mode, size in rows
     ]
+    shape, weights = (images, 92, height, width), [(252, 92, 1, 1), (92, 252, 1, 1)]
+    return [*layers, normed("convolve wide MLP", _mlp, [shape], (252,), "bias", weights)]
 
 
 CASES = cases(1, 7, 8)

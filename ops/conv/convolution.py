@@ -19,6 +19,7 @@ from zoo.ops.conv import (
     stem,
     tiles,
     wide,
+    wide_gelu,
 )
 from zoo.ops.conv.choose import Engine, Epilogue, Route, choose
 from zoo.ops.conv.packing import Filters, Layout
@@ -63,6 +64,9 @@ def convolve(source: Pending, filters: Filters, norms: tuple[Norm, ...] = ()) ->
     """
     if not _takes_kernels(source.x):
         return _reference(source, filters, norms)
+    if source.derivative is not None and filters.pointwise:
+        y = wide_gelu.second_layer(source.x, source.derivative, filters)
+        return Pending(y, filters.outputs, norms)
     trains = any([norm.training for norm in norms])
     epilogue = Epilogue.MOMENTS if trains else Epilogue.NONE
     route = choose(source, filters, epilogue)
@@ -78,6 +82,14 @@ def convolve(source: Pending, filters: Filters, norms: tuple[Norm, ...] = ()) ->
     if route.between_norms:
         return between_norms.convolve(route, source, filters, norms)
     return _run(route, source, filters, moments=trains)._replace(norms=norms)
+
+
+def convolve_gelu(source: Pending, filters: Filters, norms: tuple[Norm, ...] = ()) -> Pending:
+    """`gelu(norms(conv(source)))`, for one reader. A 1×1 may take its gradient through the GELU."""
+    if _takes_kernels(source.x) and wide_gelu.takes(source, filters, norms):
+        return wide_gelu.first_layer(source, filters, norms)
+    y = convolve(source, filters, norms)
+    return Pending(settle(y._replace(activation=Activation.GELU)), y.width, source=y.source)
 
 
 def _reference(source: Pending, filters: Filters, norms: tuple[Norm, ...]) -> Pending:

@@ -11,6 +11,7 @@
 //   stores them, and takes the sums that a norm needs.
 //
 // A gradient at stride 2 is four convolutions, one for each place in a square of four pixels.
+// `wide_gelu` has the same copies and products, and other work for the storing warps.
 #include "pipeline.cuh"
 #include "warpgroup.cuh"
 
@@ -322,11 +323,8 @@ __device__ __forceinline__ void store_results(const WideParams& p, const Geometr
   }
 }
 
-template <typename T, int Width>
-__global__ void __launch_bounds__(kBlock, 1)
-    wide_kernel(const __grid_constant__ WideParams p, const __grid_constant__ Geometry g) {
-  if (!has_warpgroups()) return __trap();
-  auto& shared = *reinterpret_cast<Shared<T, Width>*>(pixel_memory());
+template <typename Memory>
+__device__ __forceinline__ void start_barriers(const Geometry& g, Memory& shared) {
   if (threadIdx.x == 0) {
     prefetch_map(&g.x), prefetch_map(&g.weight);
     for (int i = 0; i < kStages; ++i) {
@@ -337,6 +335,14 @@ __global__ void __launch_bounds__(kBlock, 1)
     start_barrier(&shared.stored, kStorers);
     publish_copies();
   }
+}
+
+template <typename T, int Width>
+__global__ void __launch_bounds__(kBlock, 1)
+    wide_kernel(const __grid_constant__ WideParams p, const __grid_constant__ Geometry g) {
+  if (!has_warpgroups()) return __trap();
+  auto& shared = *reinterpret_cast<Shared<T, Width>*>(pixel_memory());
+  start_barriers(g, shared);
   await_inputs();
   if (threadIdx.x < Width) {
     const int channel = blockIdx.x * Width + threadIdx.x;
@@ -361,10 +367,7 @@ __global__ void __launch_bounds__(kBlock, 1)
   }
 }
 
-template <typename T, int Width>
-void launch_if_chosen(const WideParams& p, const Context& context) {
-  if (p.tile_width != Width) return;
-  Geometry g = {};
+inline bool describe(const WideParams& p, Geometry& g) {
   g.places = p.backward ? p.stride : 1;
   g.windows = {p.images, ceil_div(p.y_height, g.places), ceil_div(p.y_width, g.places),
                p.backward ? -(p.size / 2 / p.stride) : -(p.size / 2), p.backward ? 1 : p.stride};
@@ -372,10 +375,18 @@ void launch_if_chosen(const WideParams& p, const Context& context) {
   const int taps = p.size * p.size;
   const bool mapped =
       map_windows(&g.x, p.x, p.x_height, p.x_width, g.windows, kHeight) &&
-      (p.backward ? map_weight(&g.weight, p.weight, p.x.channels, taps, p.y.channels, kDepth)
-                  : map_weight(&g.weight, p.weight, p.y.channels, taps, p.x.channels, Width));
+      (p.backward
+           ? map_weight(&g.weight, p.weight, p.x.channels, taps, p.y.channels, kDepth)
+           : map_weight(&g.weight, p.weight, p.y.channels, taps, p.x.channels, p.tile_width));
   refusal = mapped ? nullptr : "the driver refused to describe a tensor to the copy engine";
-  if (!mapped) return;
+  return mapped;
+}
+
+template <typename T, int Width>
+void launch_if_chosen(const WideParams& p, const Context& context) {
+  if (p.tile_width != Width) return;
+  Geometry g = {};
+  if (!describe(p, g)) return;
   launch_with_memory(wide_kernel<T, Width>, dim3(ceil_div(p.y.channels, Width), p.partials), kBlock,
                      kPatternBytes + sizeof(Shared<T, Width>), context, p, g);
 }
@@ -392,5 +403,170 @@ void wide_convolution(const WideParams& p, const Context& context) {
 }
 
 ZOO_KERNEL(wide_convolution, WideParams)
+
+// A 1×1 with a bias and a GELU, which also stores the GELU's derivative. The input's gradient of
+// the 1×1 after it then only has to multiply, and takes the sums for that bias. These are kernels
+// of their own because `wide_kernel` has no registers to spare.
+struct WideGeluParams {
+  RowsIn x;
+  RowsOut y;
+  const void* weight;   // (y.channels, x.channels), with those swapped in a gradient.
+  const float* affine;  // Its shift is the bias.
+  RowsOut derivative;   // If it is wanted.
+  RowsIn behind;        // That derivative, in a gradient.
+  double* sums;         // (partials, y.channels), of a gradient.
+  int images;
+  int height;
+  int width;
+  int partials;
+};
+
+constexpr int kWidth = 128, kColumns = kWidth / kLanes;
+constexpr int kRowStep = kStorers / kColumns, kRows = kHeight / kRowStep;
+
+// A storing thread's part of each tile.
+template <typename T>
+struct Strip {
+  int line = storer() / kColumns, own = storer() % kColumns * kLanes;
+
+  // Its row i of the tile at `top` is one of y's if i·kRowStep is less than this.
+  __device__ __forceinline__ int reach(const WideGeluParams& p, unsigned top) const {
+    return int(lesser<unsigned>(p.images * p.height * p.width - top, kHeight)) - line;
+  }
+
+  template <typename Void>
+  __device__ __forceinline__ auto start(const Rows<Void>& rows, unsigned top) const {
+    const auto all = column<T>(rows, blockIdx.x * kWidth + own);
+    return all.data + uint64_t{top + line} * all.pitch;
+  }
+
+  __device__ __forceinline__ Vector<T> product(const Shared<T, kWidth>& shared, int i) const {
+    return Vector<T>::load(shared.lines[line + i * kRowStep].values + own);
+  }
+};
+
+template <bool Differentiates, typename T>
+__device__ __forceinline__ void store_gelu(const WideGeluParams& p, const Geometry& g,
+                                           Shared<T, kWidth>& shared) {
+  constexpr int kBatch = 4;
+  const Strip<T> strip;
+  int parity = 1;
+  for_each_tile(g, [&](unsigned top, int, int) {
+    const int reach = strip.reach(p, top);
+    T *y = strip.start(p.y, top), *derivative = strip.start(p.derivative, top);
+    Vector<T> values[kBatch];
+    wait_for_round(&shared.rounded, parity ^= 1);
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) values[u] = strip.product(shared, u);
+#pragma unroll 1
+    for (int first = 0; first < kRows; first += kBatch) {
+#pragma unroll
+      for (int u = 0; u < kBatch; ++u) {
+        float results[kLanes], slopes[kLanes];
+#pragma unroll
+        for (int k = 0; k < kLanes; ++k) {
+          results[k] = Gelu{}(values[u][k]), slopes[k] = Gelu{}.gradient(1.f, values[u][k]);
+        }
+        const auto result = Vector<T>::round(results), slope = Vector<T>::round(slopes);
+        if (first + kBatch < kRows) values[u] = strip.product(shared, first + kBatch + u);
+        const int down = (first + u) * kRowStep;
+        T *to = ahead(y, down * p.y.pitch), *beside = ahead(derivative, down * p.derivative.pitch);
+        if (down < reach) result.store(to);
+        if (Differentiates && down < reach) slope.store(beside);
+      }
+      // These warps set the pace, so the next tile comes in while they finish this one.
+      if (first + 2 * kBatch == kRows) arrive(&shared.stored);
+    }
+  });
+}
+
+template <typename T>
+__device__ __forceinline__ void store_gradient(const WideGeluParams& p, const Geometry& g,
+                                               Shared<T, kWidth>& shared) {
+  const Strip<T> strip;
+  float sums[kLanes] = {};
+  int parity = 1;
+  for_each_tile(g, [&](unsigned top, int, int) {
+    const int reach = strip.reach(p, top);
+    // They arrive while the tile is being multiplied.
+    Vector<T> slopes[kRows] = {};
+    const T* derivative = strip.start(p.behind, top);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i, derivative = ahead(derivative, kRowStep * p.behind.pitch)) {
+      if (i * kRowStep < reach) slopes[i] = Vector<T>::load(derivative);
+    }
+    wait_for_round(&shared.rounded, parity ^= 1);
+    T* y = strip.start(p.y, top);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i, y = ahead(y, kRowStep * p.y.pitch)) {
+      const auto times = [](auto a, auto b) { return __hmul2(a, b); };
+      const auto v = by_pairs(strip.product(shared, i), slopes[i], times);
+      if (i * kRowStep < reach) v.store(y);
+#pragma unroll
+      for (int k = 0; k < kLanes; ++k) sums[k] += v[k];
+    }
+    arrive(&shared.stored);
+  });
+
+  // The threads that share a column add their sums in a fixed order, where the lines were.
+  const auto terms = reinterpret_cast<float (*)[kWidth]>(shared.lines);
+  sync_some<kStorers>();
+  Vector<float>::round(sums).store(terms[strip.line] + strip.own);
+  sync_some<kStorers>();
+  if (storer() >= kWidth) return;
+  double total = 0;
+  for (int line = 0; line < kRowStep; ++line) total += terms[line][storer()];
+  p.sums[blockIdx.y * p.y.channels + blockIdx.x * kWidth + storer()] = total;
+}
+
+template <typename T, bool Backward>
+__global__ void __launch_bounds__(kBlock, 1)
+    wide_gelu_kernel(const __grid_constant__ WideGeluParams p,
+                     const __grid_constant__ WideParams product,
+                     const __grid_constant__ Geometry g) {
+  if (!has_warpgroups()) return __trap();
+  auto& shared = *reinterpret_cast<Shared<T, kWidth>*>(pixel_memory());
+  start_barriers(g, shared);
+  await_inputs();
+  if (threadIdx.x < kWidth) {
+    const int channel = blockIdx.x * kWidth + threadIdx.x;
+    shared.biases[threadIdx.x] = Backward ? 0.f : p.affine[kShift * p.y.channels + channel];
+  }
+  __syncthreads();
+
+  const int warp = __shfl_sync(~0u, threadIdx.x / kWarp, 0);
+  if (warp < kMultipliers / kWarp) {
+    multiply<Backward>(product, g, shared, warp);
+  } else if (warp == kBlock / kWarp - 1) {
+    if (threadIdx.x % kWarp == 0) copy_stages<Backward>(product, g, shared);
+  } else if (Backward) {
+    store_gradient(p, g, shared);
+  } else if (p.derivative.data) {
+    store_gelu<true>(p, g, shared);
+  } else {
+    store_gelu<false>(p, g, shared);
+  }
+}
+
+template <typename T>
+void wide_gelu(const WideGeluParams& p, const Context& context) {
+  if constexpr (sizeof(T) == 2) {
+    const bool backward = p.behind.data;
+    WideParams product = {};
+    product.x = p.x, product.y = p.y, product.weight = p.weight, product.images = p.images;
+    product.x_height = product.y_height = p.height, product.x_width = product.y_width = p.width;
+    product.size = product.stride = 1, product.tile_width = kWidth, product.backward = backward;
+    Geometry g = {};
+    if (p.y.channels % kWidth) refusal = "the channels are not whole tiles";
+    if (refusal || !describe(product, g)) return;
+    const auto kernel = backward ? wide_gelu_kernel<T, true> : wide_gelu_kernel<T, false>;
+    launch_with_memory(kernel, dim3(p.y.channels / kWidth, p.partials), kBlock,
+                       kPatternBytes + sizeof(Shared<T, kWidth>), context, p, product, g);
+  } else {
+    refusal = kNeeds16Bits;
+  }
+}
+
+ZOO_KERNEL(wide_gelu, WideGeluParams)
 
 }  // namespace zoo

@@ -45,6 +45,16 @@ class Norm(NamedTuple):
         )
 
 
+class Derivative(NamedTuple):
+    """Of the activation that gave a value. The value's one reader may multiply its gradient by it.
+
+    It then gives the stand-in `sums`, as its gradient, the product's sum over each channel.
+    """
+
+    values: Tensor
+    sums: Tensor
+
+
 class Pending(NamedTuple):
     """`activation(norms(x))`, not yet computed. The norms lie side by side.
 
@@ -75,6 +85,7 @@ class Pending(NamedTuple):
     #: of its result. It then adds its gradient to theirs in place, which saves two passes.
     shared: bool = False
     source: Tensor | None = None
+    derivative: Derivative | None = None
 
     @property
     def settled(self) -> bool:

@@ -111,6 +111,7 @@ FAMILIES = {
             "convolve wide 3×3 at stride 2 train",
             "convolve wide 1×1 that masks frozen",
             "convolve wide 3×3 with a ReLU bias",
+            "convolve wide MLP bias",
         ),
         passed=(90,),
         cards=(90,),

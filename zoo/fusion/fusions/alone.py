@@ -9,7 +9,9 @@ from zoo.fusion.matching import Matching
 from zoo.fusion.operations import Op
 from zoo.fusion.plan import Step
 from zoo.ops.conv.choose import IMAGE_CHANNELS
+from zoo.ops.conv.convolution import convolve_gelu
 from zoo.ops.conv.low_latency import Depthwise
+from zoo.ops.image.activation import Activation
 from zoo.ops.image.norm_act import norm_act
 from zoo.ops.image.pending import Pending
 
@@ -22,6 +24,8 @@ class Alone(Step):
     pending: bool = False
     #: Whether its one reader is a dense convolution, which may mask the gradient of a ReLU.
     leaves_mask: bool = False
+    #: Whether it and its one reader are an MLP, whose GELU may need no pass of its own.
+    starts_mlp: bool = False
     #: For a depthwise layer, the 1×1 that alone reads it in inference, and may compute it.
     reader: Chain | None = None
 
@@ -38,6 +42,9 @@ class Alone(Step):
         tile = chain.tile(values)
         if self.leaves_mask and not tile:
             return chain.rectified(values, leaves_mask=True)
+        if self.starts_mlp and not tile:
+            y = convolve_gelu(chain.read(values), chain.filters(values), chain.norms(values))
+            return chain.handed_on(values, y)
         return chain.convolved(values) if self.pending and not tile else chain.finish(values, tile)
 
     @property
@@ -64,9 +71,18 @@ def match(op: Op, matching: Matching) -> None:
     reader = reader if reader and reader.ops[0] in matching.claimed else None
     pending = reader is not None and _hands_over(chain, reader)
     leaves_mask = reader is not None and _is_dense(reader) and chain.rectifies and not pending
+    starts_mlp = reader is not None and _is_mlp(chain, reader)
     reader = reader if reader and _defers(chain, reader) else None
-    step = Alone((chain,), pending=pending, leaves_mask=leaves_mask, reader=reader)
+    step = Alone(
+        (chain,), pending=pending, leaves_mask=leaves_mask, starts_mlp=starts_mlp, reader=reader
+    )
     matching.leave(chain.norm or chain.ops[0], step)
+
+
+def _is_mlp(chain: Chain, reader: Chain) -> bool:
+    hidden = chain.pointwise and chain.norm is None and chain.activated_by is Activation.GELU
+    returns = reader.pointwise and reader.end.width == chain.source.width
+    return hidden and returns and not reader.rectifies
 
 
 def _defers(chain: Chain, reader: Chain) -> bool:
