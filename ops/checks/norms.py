@@ -61,7 +61,8 @@ def _image_case(
     rectifier: Activation = NONE,
 ) -> Case:
     statistic = {"layer_scale": Statistic.NONE, "response_norm": Statistic.RESPONSE}
-    norm = ImageNorm(shape[1], statistic.get(op, Statistic.MOMENTS), groups=groups, eps=1e-3)
+    kind = statistic.get(op.split()[0], Statistic.MOMENTS)
+    norm = ImageNorm(shape[1], kind, groups=groups, eps=1e-3, gelu="GELU" in op)
     names = tuple(parameters.split())
     options = {"activation": activation, "addend": addend, "rectifier": rectifier, "forms": forms}
     return Case(
@@ -98,4 +99,6 @@ CASES = [
     _image_case("layer_scale", (3, 64, 4, 5), 1, "weight lift", NONE, "both", "wide kept"),
     _image_case("layer_scale", (1, 12, 21, 20), 1, "weight", NONE, "wide", "narrow"),
     _image_case("response_norm", (2, 20, 7, 9), 1, "weight bias", NONE, "narrow"),
+    _image_case("response_norm of a GELU", (2, 20, 27, 31), 1, "weight bias lift", NONE, "narrow"),
+    _image_case("response_norm of a GELU", (3, 136, 3, 3), 1, "weight bias", NONE, "both"),
 ]

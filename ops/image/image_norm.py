@@ -13,6 +13,7 @@ from zoo.ops.image.image_statistics import (
     Statistic,
     coefficients,
     dx_terms_from,
+    gelu_bias,
     new_image_sums,
 )
 from zoo.ops.image.layout import (
@@ -25,12 +26,16 @@ from zoo.ops.image.layout import (
 from zoo.ops.image.norm import learned
 from zoo.ops.image.norm_act import new_mask
 from zoo.ops.image.pending import Pending
+from zoo.ops.runtime import torch_private
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import use_kernels
 from zoo.ops.runtime.binding import Kernel
 
 _forward = Kernel("image_norm", "image_norm")
 _backward = Kernel("image_norm", "image_norm_backward")
+
+# Making a result again costs a pass, so it is left to the first layers, whose results are largest.
+_REPEAT_FROM_PIXELS_A_CHANNEL = 2
 
 
 class Shortcut(NamedTuple):
@@ -56,8 +61,11 @@ def image_norm(
     """
     width, (addend, keep, rectifier) = norm.width, shortcut or (None, None, Activation.NONE)
     require_like(x, (width,), weight=norm.weight, bias=norm.bias, lift=norm.lift)
-    if width % norm.groups or (norm.statistic is Statistic.RESPONSE and norm.lift is not None):
+    responds = norm.statistic is Statistic.RESPONSE
+    if width % norm.groups or (responds and norm.lift is not None and not norm.gelu):
         raise ValueError("The groups must divide the channels, and a response norm has no lift.")
+    if norm.gelu and not (responds and activation is Activation.NONE and shortcut is None):
+        raise ValueError("A GELU comes only before a response norm that nothing follows.")
     if keep is not None and keep.numel() != x.shape[0]:
         raise ValueError("keep has one factor for each image.")
     if not use_kernels(x, "image_norm") or x.numel() == 0:
@@ -71,10 +79,24 @@ def image_norm(
         addend = Pending(addend, width).for_kernels().x
         require_like(x, x.shape, residual=addend)
     tensors = (x, addend, norm.weight, norm.bias, norm.lift)
-    bare = ImageNorm(width, norm.statistic, groups=norm.groups, eps=norm.eps)
+    bare = ImageNorm(width, norm.statistic, groups=norm.groups, eps=norm.eps, gelu=norm.gelu)
     stored = mixed.stored_dtypes(x.dtype, dtypes)
     call = _Call(bare, activation, rectifier, stored, wants_gradient(*tensors))
     return mixed.in_dtypes(_ImageNorm.apply(call, keep, *tensors), dtypes)
+
+
+def forget_response(x: Tensor, y: Tensor) -> None:
+    """Let our convolution that gave `y` drop `x`, if that is a large map from a response norm."""
+    source = None if torch.compiler.is_compiling() or y.grad_fn is None else x.grad_fn
+    if getattr(source, "repeats_response", False) and not torch_private.has_saved_tensor_hooks():
+        torch_private.remake_saved_input(y.grad_fn, lambda: _repeat(source))
+
+
+def _repeat(ctx: Any) -> Tensor:
+    x, affine, *_, before = ctx.saved_tensors
+    y = new_images(x)
+    _forward(x.dtype, x=x.detach(), y=y, affine=affine, gelu_bias=before, **segments_of(x))
+    return y
 
 
 class _Call(NamedTuple):
@@ -98,13 +120,15 @@ class _ImageNorm(torch.autograd.Function):
         bias: Tensor | None,
         lift: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        affine = coefficients(x, call.norm._replace(weight=weight, bias=bias, lift=lift))
+        norm = call.norm._replace(weight=weight, bias=bias, lift=lift)
+        affine, before = coefficients(x, norm), gelu_bias(x, norm)
         masks = call.differentiable and call.rectifier is not Activation.NONE
         ys, mask = mixed.new_forms(x, call.dtypes), new_mask(x, x.shape[1]) if masks else None
         _forward(
             x.dtype,
             x=x,
             affine=affine,
+            gelu_bias=before,
             keep=keep,
             mask=mask,
             activation=call.activation.value,
@@ -118,16 +142,18 @@ class _ImageNorm(torch.autograd.Function):
         ctx.call, ctx.needed = call, learned([x, addend, weight, bias, lift])
         ctx.addend_dtype = None if addend is None else addend.dtype
         responds = call.norm.statistic is Statistic.RESPONSE
-        ctx.save_for_backward(x, affine, keep, mask, weight if responds else None)
+        large = x.shape[2] * x.shape[3] >= _REPEAT_FROM_PIXELS_A_CHANNEL * x.shape[1]
+        ctx.repeats_response = norm.gelu and call.dtypes == [x.dtype] and large
+        ctx.save_for_backward(x, affine, keep, mask, weight if responds else None, before)
         return tuple(ys)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, affine, keep, mask, weight = ctx.saved_tensors
+        x, affine, keep, mask, weight, before = ctx.saved_tensors
         norm, dys = ctx.call.norm._replace(weight=weight), [dy for dy in upstream if dy is not None]
         shared = {"x": x, "affine": affine, "keep": keep, "activation": ctx.call.activation.value}
-        shared |= segments_of(x)
+        shared |= {"gelu_bias": before, **segments_of(x)}
         given: dict[str, Any] = {"mask": mask, **mixed.as_fields("dy", dys, x.dtype)}
         same = [dy.dtype for dy in dys] == [ctx.addend_dtype]
         passes_through = same and mask is None
@@ -140,7 +166,10 @@ class _ImageNorm(torch.autograd.Function):
         }
         _backward(x.dtype, sums=sums, **shared, **given, **outputs)
         dx_terms, totals = dx_terms_from(sums, affine, x, norm)
-        if dx is not None and not fixed:
+        if norm.gelu:
+            _backward(x.dtype, dx=dx, dx_terms=dx_terms, sums=sums, **shared, **given)
+            totals[2] = sums[:, 0].sum((0, 1))
+        elif dx is not None and not fixed:
             # Where the addend's gradient holds the masked dy in full, it is less to read.
             if seconds and (same or ctx.addend_dtype == torch.float32):
                 given = mixed.as_fields("dy", seconds, x.dtype)

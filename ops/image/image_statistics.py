@@ -34,6 +34,8 @@ class ImageNorm(NamedTuple):
     lift: Tensor | None = None
     groups: int = 1
     eps: float = 1e-5
+    #: Whether a GELU comes between the lift and a response norm.
+    gelu: bool = False
 
     def reference(self, x: Tensor) -> Tensor:
         weight, bias, lift = [
@@ -41,6 +43,7 @@ class ImageNorm(NamedTuple):
             for given, missing in ((self.weight, 1), (self.bias, 0), (self.lift, 0))
         ]
         x = x + lift.view(-1, 1, 1)
+        x = F.gelu(x) if self.gelu else x
         if self.statistic is Statistic.MOMENTS:
             return torch.group_norm(x, self.groups, weight, bias, self.eps)
         if self.statistic is Statistic.NONE:
@@ -61,12 +64,20 @@ def _sizes(x: Tensor, norm: ImageNorm) -> dict[str, int]:
     return {**segments_of(x), "channels": x.shape[1], "width": norm.width, "groups": groups}
 
 
+def gelu_bias(x: Tensor, norm: ImageNorm) -> Tensor | None:
+    """The kernels' field of that name."""
+    if not norm.gelu:
+        return None
+    lift = _padded(norm.lift, x, 0)
+    return lift if isinstance(lift, Tensor) else x.new_zeros(x.shape[1], dtype=torch.float32)
+
+
 def coefficients(x: Tensor, norm: ImageNorm) -> Tensor:
     """The (5, N, C) scale, shift and mean of each image, and two planes for `dx_terms_from`."""
     sums = None
     if norm.statistic is not Statistic.NONE:
         sums = new_image_sums(x, torch.float64)
-        _moments(x.dtype, x=x, sums=sums, **segments_of(x))
+        _moments(x.dtype, x=x, gelu_bias=gelu_bias(x, norm), sums=sums, **segments_of(x))
     if sums is not None and norm.statistic is Statistic.RESPONSE:
         lengths = sums[:, 1].sum(0).sqrt().float()
         divisor = lengths.sum(1, keepdim=True) / norm.width + norm.eps

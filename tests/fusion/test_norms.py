@@ -1,6 +1,7 @@
 """Networks without BN: GroupNorm, InstanceNorm, and ConvNeXt's block as people write it."""
 
 import copy
+import weakref
 
 import pytest
 import timm
@@ -17,6 +18,7 @@ from tests.models.parity import assert_as_accurate
 from zoo import accelerate, explain
 from zoo.fusion.graph import name_of
 from zoo.fusion.plan import InDtypes
+from zoo.ops.conv import convolution
 
 
 class WrittenLayerNorm(nn.LayerNorm):
@@ -139,6 +141,38 @@ def test_only_what_a_sum_reads_is_stored_in_float32(kernel_device, norms_in_floa
     stored = [step.dtypes for step in steps_of(program(ours)) if isinstance(step, InDtypes)]
     narrow, wide = [torch.bfloat16], [torch.float32]
     assert stored == [narrow, narrow, wide, wide + narrow, narrow, narrow, narrow]
+
+
+@pytest.mark.parametrize("replay", [False, True])
+@pytest.mark.parametrize("side", [5, 10], ids=["small map", "large map"])
+def test_a_response_norm_takes_the_gelu_and_remakes_a_large_result(
+    device, norms_in_float32, monkeypatch, side, replay
+):
+    plain = network([ConvNeXtBlock(12, kernel_size=3, use_grn=True, ls_init_value=None)])[1]
+    plain, x = plain.to(device), torch.randn(2, 8, side, side, device=device)
+    results, forget = [], convolution.forget_response
+
+    def watched(x, y):
+        results.append(weakref.ref(x.untyped_storage()))
+        forget(x, y)
+
+    def gradients():
+        ours = accelerate(copy.deepcopy(plain), replay=replay)
+        for _ in range(1 + 2 * replay):
+            with mixed(device):
+                loss = ours(x).float().square().sum()
+            kept = results[-1]() is not None
+            found = torch.autograd.grad(loss, list(ours.parameters()))
+        assert not any(
+            step.name == "chain" and step.chains[0].activation for step in steps_of(program(ours))
+        )
+        return kept, found
+
+    monkeypatch.setattr(convolution, "forget_response", watched)
+    kept, ours = gradients()
+    assert replay or kept == (side == 5)
+    monkeypatch.setattr(convolution, "forget_response", lambda *_: None)
+    assert all(map(torch.equal, ours, gradients()[1]))
 
 
 def test_a_frozen_norm_is_not_taken_for_a_layer_scale(kernel_device):

@@ -1,7 +1,7 @@
 """GroupNorm, InstanceNorm, a response norm or a layer scale, with all that one pass can add.
 
 That is the bias of the convolution before it, an activation, stochastic depth, a residual sum and
-the ReLU after that.
+the ReLU after that. Before a response norm it may be a convolution's bias and GELU.
 """
 
 from collections.abc import Hashable
@@ -36,7 +36,8 @@ class NormOfEachImage(InDtypes):
         op, (x, lift) = self.own[0], self._input(values)
         statistic, *nodes, groups, eps = op.detail
         weight, bias = (node and flat(values[node]) for node in nodes)
-        norm = ImageNorm(op.width, statistic, weight, bias, lift, groups, eps)
+        gelu = self.chains[0].activation is not None
+        norm = ImageNorm(op.width, statistic, weight, bias, lift, groups, eps, gelu)
         shortcut = None
         if self.addend:
             keep = values[self.keep.node] if self.keep else None
@@ -44,7 +45,7 @@ class NormOfEachImage(InDtypes):
         self.give(values, image_norm(x, norm, self.activation, shortcut, self.dtypes))
 
     def _input(self, values: Values) -> tuple[Tensor, Tensor | None]:
-        """Without the bias of its convolution, and that bias."""
+        """Without the bias of its convolution or any GELU, and that bias."""
         (chain,) = self.chains
         if chain.conv is None:
             return chain.read(values).x, values.get(bias_left_by(chain.source))
@@ -64,6 +65,12 @@ def _is_dense_convolution(chain: Chain) -> bool:
     return chain.end is chain.conv and not chain.depthwise
 
 
+def _is_learning_gelu(chain: Chain) -> bool:
+    """Its result would otherwise be kept for the backward pass, as its input is."""
+    hidden = chain.pointwise and chain.norm is None and chain.activated_by is Activation.GELU
+    return hidden and not chain.infers
+
+
 def match(op: Op, matching: Matching) -> None:
     if op.kind is not Kind.IMAGE_NORM:
         return
@@ -80,8 +87,12 @@ def match(op: Op, matching: Matching) -> None:
             own, rectifier = (*own, *ops[1:]), following
     elif op.detail.statistic is Statistic.NONE:
         return
-    lifts = op.detail.statistic is not Statistic.RESPONSE
-    source = matching.operand(op.inputs[0], lambda chain: lifts and _is_dense_convolution(chain))
+    if op.detail.statistic is not Statistic.RESPONSE:
+        source = matching.operand(op.inputs[0], _is_dense_convolution)
+    elif len(own) == 1:
+        source = matching.operand(op.inputs[0], _is_learning_gelu)
+    else:
+        source = Chain(op.inputs[0])
     place, own = own[-1], (*own, *narrowings_of(own[-1]))
     step = NormOfEachImage((source,), own, activation, addend, keep, rectifier)
     matching.leave(place, step)
