@@ -102,7 +102,7 @@ class UNet(nn.Module):
 
 def test_a_u_net(kernel_device):
     check(UNet().to(kernel_device), (2, 3, 13, 18), kernel_device)
-    assert zoo.explain(UNet()).startswith("UNet: 21 of 23 ")
+    assert zoo.explain(UNet()).startswith("UNet: 23 of 23 ")
 
 
 @on_the_gpu
