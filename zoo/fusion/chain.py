@@ -97,6 +97,11 @@ class Chain:
         return self.conv is not None and self.conv.detail.pointwise
 
     @property
+    def gelu_layer(self) -> bool:
+        """Whether it is a 1×1 and a GELU with no norm between them, as an MLP's first layer is."""
+        return self.pointwise and self.norm is None and self.activated_by is Activation.GELU
+
+    @property
     def trains(self) -> bool:
         """Whether its norm takes the batch's statistics."""
         return self.norm is not None and self.norm.detail.training

@@ -11,7 +11,6 @@ from zoo.fusion.plan import Step
 from zoo.ops.conv.choose import IMAGE_CHANNELS
 from zoo.ops.conv.convolution import convolve_gelu
 from zoo.ops.conv.low_latency import Depthwise
-from zoo.ops.image.activation import Activation
 from zoo.ops.image.norm_act import norm_act
 from zoo.ops.image.pending import Pending
 
@@ -80,9 +79,8 @@ def match(op: Op, matching: Matching) -> None:
 
 
 def _is_mlp(chain: Chain, reader: Chain) -> bool:
-    hidden = chain.pointwise and chain.norm is None and chain.activated_by is Activation.GELU
     returns = reader.pointwise and reader.end.width == chain.source.width
-    return hidden and returns and not reader.rectifies
+    return chain.gelu_layer and returns and not reader.rectifies
 
 
 def _defers(chain: Chain, reader: Chain) -> bool:

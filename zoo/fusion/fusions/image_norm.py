@@ -67,8 +67,7 @@ def _is_dense_convolution(chain: Chain) -> bool:
 
 def _is_learning_gelu(chain: Chain) -> bool:
     """Its result would otherwise be kept for the backward pass, as its input is."""
-    hidden = chain.pointwise and chain.norm is None and chain.activated_by is Activation.GELU
-    return hidden and not chain.infers
+    return chain.gelu_layer and not chain.infers
 
 
 def match(op: Op, matching: Matching) -> None:
