@@ -108,6 +108,24 @@ def test_a_remade_shortcut_is_not_kept_and_changes_no_gradient(kernel_device, dt
     torch.testing.assert_close(remade, plain, rtol=1e-4, atol=1e-4)
 
 
+def assert_input_is_remade(model, x, dy, dtype, inputs, caller, monkeypatch):
+    """The last of the watched `inputs` is freed only while `caller` has `forget_input`."""
+
+    @cuda_math(tf32=False, autotune=False, deterministic=True)
+    def gradients():
+        with torch.autocast(x.device.type, torch.bfloat16, dtype != torch.float32):
+            loss = (model(x) * dy).sum()
+        kept = inputs[-1]() is not None
+        torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+        return kept, torch.autograd.grad(loss, list(model.parameters()))
+
+    kept, ours = gradients()
+    monkeypatch.setattr(caller, "forget_input", lambda _: None)
+    kept_otherwise, expected = gradients()
+    assert (kept, kept_otherwise) == (False, True)
+    assert all(map(torch.equal, ours, expected))
+
+
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_strided_grouped_convolution_keeps_no_input(
@@ -125,20 +143,8 @@ def test_a_strided_grouped_convolution_keeps_no_input(
         inputs.append(weakref.ref(values[step.own[0].inputs[0].node].untyped_storage()))
         run(step, values)
 
-    @cuda_math(tf32=False, autotune=False, deterministic=True)
-    def gradients():
-        with torch.autocast(kernel_device.type, torch.bfloat16, dtype != torch.float32):
-            loss = (model(x) * dy).sum()
-        kept = inputs[-1]() is not None
-        torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
-        return kept, torch.autograd.grad(loss, list(model.parameters()))
-
     monkeypatch.setattr(planner.AsWritten, "run", watched)
-    kept, ours = gradients()
-    monkeypatch.setattr(planner, "forget_input", lambda _: None)
-    kept_otherwise, expected = gradients()
-    assert (kept, kept_otherwise) == (False, True)
-    assert all(map(torch.equal, ours, expected))
+    assert_input_is_remade(model, x, dy, dtype, inputs, planner, monkeypatch)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -155,15 +161,5 @@ def test_a_strided_convolution_does_not_keep_the_stems_result(kernel_device, mon
         inputs.append(weakref.ref(x.untyped_storage()))
         return convolve(call, x, *more)
 
-    @cuda_math(tf32=False, autotune=False, deterministic=True)
-    def gradients():
-        with torch.autocast(kernel_device.type, torch.bfloat16, dtype != torch.float32):
-            loss = (model(x) * dy).sum()
-        return inputs[-1]() is not None, torch.autograd.grad(loss, list(model.parameters()))
-
     monkeypatch.setattr(convolution._Convolve, "apply", watched)
-    kept, ours = gradients()
-    monkeypatch.setattr(chain, "forget_input", lambda _: None)
-    kept_otherwise, expected = gradients()
-    assert (kept, kept_otherwise) == (False, True)
-    assert all(map(torch.equal, ours, expected))
+    assert_input_is_remade(model, x, dy, dtype, inputs, chain, monkeypatch)
