@@ -26,7 +26,6 @@ from zoo.ops.conv.packing import Filters, Layout
 from zoo.ops.conv.weight_gradients import weight_gradients
 from zoo.ops.image import max_pool, shuffle
 from zoo.ops.image.activation import Activation
-from zoo.ops.image.image_norm import forget_response
 from zoo.ops.image.layout import (
     new_images,
     new_sums,
@@ -232,7 +231,6 @@ def _run(
         join,
     )
     y, *more = _Convolve.apply(call, x, list(affines), bias, residual, result, *weights)
-    forget_response(x, y)
     again = more[0] if shares else settled if source.shared else None
     return Pending(y, filters.outputs, sums=more[-1] if len(more) > shares else None, source=again)
 

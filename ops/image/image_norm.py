@@ -26,7 +26,6 @@ from zoo.ops.image.layout import (
 from zoo.ops.image.norm import learned
 from zoo.ops.image.norm_act import new_mask
 from zoo.ops.image.pending import Pending
-from zoo.ops.runtime import torch_private
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import use_kernels
 from zoo.ops.runtime.binding import Kernel
@@ -85,13 +84,6 @@ def image_norm(
     return mixed.in_dtypes(_ImageNorm.apply(call, keep, *tensors), dtypes)
 
 
-def forget_response(x: Tensor, y: Tensor) -> None:
-    """Let our convolution that gave `y` drop `x`, if that is a large map from a response norm."""
-    source = None if torch.compiler.is_compiling() or y.grad_fn is None else x.grad_fn
-    if getattr(source, "repeats_response", False) and not torch_private.has_saved_tensor_hooks():
-        torch_private.remake_saved_input(y.grad_fn, lambda: _repeat(source))
-
-
 def _repeat(ctx: Any) -> Tensor:
     x, affine, *_, before = ctx.saved_tensors
     y = new_images(x)
@@ -121,7 +113,8 @@ class _ImageNorm(torch.autograd.Function):
         lift: Tensor | None,
     ) -> tuple[Tensor, ...]:
         norm = call.norm._replace(weight=weight, bias=bias, lift=lift)
-        affine, before = coefficients(x, norm), gelu_bias(x, norm)
+        before = gelu_bias(x, norm)
+        affine = coefficients(x, norm, before)
         masks = call.differentiable and call.rectifier is not Activation.NONE
         ys, mask = mixed.new_forms(x, call.dtypes), new_mask(x, x.shape[1]) if masks else None
         _forward(
@@ -143,7 +136,7 @@ class _ImageNorm(torch.autograd.Function):
         ctx.addend_dtype = None if addend is None else addend.dtype
         responds = call.norm.statistic is Statistic.RESPONSE
         large = x.shape[2] * x.shape[3] >= _REPEAT_FROM_PIXELS_A_CHANNEL * x.shape[1]
-        ctx.repeats_response = norm.gelu and call.dtypes == [x.dtype] and large
+        ctx.repeat = _repeat if norm.gelu and call.dtypes == [x.dtype] and large else None
         ctx.save_for_backward(x, affine, keep, mask, weight if responds else None, before)
         return tuple(ys)
 

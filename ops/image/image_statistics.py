@@ -72,12 +72,15 @@ def gelu_bias(x: Tensor, norm: ImageNorm) -> Tensor | None:
     return lift if isinstance(lift, Tensor) else x.new_zeros(x.shape[1], dtype=torch.float32)
 
 
-def coefficients(x: Tensor, norm: ImageNorm) -> Tensor:
-    """The (5, N, C) scale, shift and mean of each image, and two planes for `dx_terms_from`."""
+def coefficients(x: Tensor, norm: ImageNorm, before: Tensor | None) -> Tensor:
+    """The (5, N, C) scale, shift and mean of each image, and two planes for `dx_terms_from`.
+
+    `before` is the norm's `gelu_bias`.
+    """
     sums = None
     if norm.statistic is not Statistic.NONE:
         sums = new_image_sums(x, torch.float64)
-        _moments(x.dtype, x=x, gelu_bias=gelu_bias(x, norm), sums=sums, **segments_of(x))
+        _moments(x.dtype, x=x, gelu_bias=before, sums=sums, **segments_of(x))
     if sums is not None and norm.statistic is Statistic.RESPONSE:
         lengths = sums[:, 1].sum(0).sqrt().float()
         divisor = lengths.sum(1, keepdim=True) / norm.width + norm.eps

@@ -165,14 +165,17 @@ def finish_gradient(g: Tensor, x: Tensor, dx_terms: Tensor, affine: Tensor | Non
 
 
 def forget_input(y: Tensor) -> None:
-    """Let the convolution that gave `y` drop its input, where a norm can make that again."""
+    """Let the convolution that gave `y` drop its input, where a norm can make that again.
+
+    A norm offers that by a function `repeat` on its backward node, which takes the node.
+    """
     node: Any = y.grad_fn
     hooked = torch_private.has_saved_tensor_hooks()
     if hooked or node is None or node.name() not in ("ConvolutionBackward0", "_ConvolveBackward"):
         return
     source = node.next_functions[0][0]
-    if getattr(source, "repeatable", False):
-        torch_private.remake_saved_input(node, lambda: _repeat(source))
+    if repeat := getattr(source, "repeat", None):
+        torch_private.remake_saved_input(node, lambda: repeat(source))
 
 
 def _repeat(ctx: Any) -> Tensor:
@@ -410,7 +413,7 @@ class _NormAct(torch.autograd.Function):
             ctx.remakes = reads_addend and call.remake_addend is not None
             addend = addend if reads_addend and not ctx.remakes else None
             alone = len(xs) == len(ys) == len(kept) == 1 and not (addends or order.groups)
-            ctx.repeatable = alone and normed[0]
+            ctx.repeat = _repeat if alone and normed[0] else None
             ctx.save_for_backward(mask, keep, affine, addend_affine, addend, *kept)
         return tuple(ys)
 

@@ -16,9 +16,9 @@ from torchvision.ops import FrozenBatchNorm2d
 from tests.fusion.plain import assert_as_plain, program, replays, steps_of
 from tests.models.parity import assert_as_accurate
 from zoo import accelerate, explain
+from zoo.fusion import chain
 from zoo.fusion.graph import name_of
 from zoo.fusion.plan import InDtypes
-from zoo.ops.conv import convolution
 
 
 class WrittenLayerNorm(nn.LayerNorm):
@@ -144,17 +144,18 @@ def test_only_what_a_sum_reads_is_stored_in_float32(kernel_device, norms_in_floa
 
 
 @pytest.mark.parametrize("replay", [False, True])
-@pytest.mark.parametrize("side", [5, 10], ids=["small map", "large map"])
+@pytest.mark.parametrize(("side", "scale"), [(5, None), (10, None), (10, 1.0)])
 def test_a_response_norm_takes_the_gelu_and_remakes_a_large_result(
-    device, norms_in_float32, monkeypatch, side, replay
+    device, norms_in_float32, monkeypatch, side, scale, replay
 ):
-    plain = network([ConvNeXtBlock(12, kernel_size=3, use_grn=True, ls_init_value=None)])[1]
+    plain = network([ConvNeXtBlock(12, kernel_size=3, use_grn=True, ls_init_value=scale)])[1]
     plain, x = plain.to(device), torch.randn(2, 8, side, side, device=device)
-    results, forget = [], convolution.forget_response
+    results, convolve = [], chain.convolve
 
-    def watched(x, y):
-        results.append(weakref.ref(x.untyped_storage()))
-        forget(x, y)
+    def watched(source, filters, norms):
+        if filters.inputs == 4 * 12:
+            results.append(weakref.ref(source.x.untyped_storage()))
+        return convolve(source, filters, norms)
 
     def gradients():
         ours = accelerate(copy.deepcopy(plain), replay=replay)
@@ -168,10 +169,10 @@ def test_a_response_norm_takes_the_gelu_and_remakes_a_large_result(
         )
         return kept, found
 
-    monkeypatch.setattr(convolution, "forget_response", watched)
+    monkeypatch.setattr(chain, "convolve", watched)
     kept, ours = gradients()
     assert replay or kept == (side == 5)
-    monkeypatch.setattr(convolution, "forget_response", lambda *_: None)
+    monkeypatch.setattr(chain, "forget_input", lambda _: None)
     assert all(map(torch.equal, ours, gradients()[1]))
 
 

@@ -25,6 +25,7 @@ from zoo.ops.conv.low_latency_tiles import Tile
 from zoo.ops.conv.packing import Filters
 from zoo.ops.conv.prepacking import Stack
 from zoo.ops.image.activation import Activation
+from zoo.ops.image.image_statistics import Statistic
 from zoo.ops.image.layout import wants_gradient
 from zoo.ops.image.norm_act import forget_input, settle
 from zoo.ops.image.pending import Norm, Pending
@@ -160,14 +161,20 @@ class Chain:
         return self.conv is not None and not (self.trains or is_differentiable(self.end.node))
 
     @cached_property
-    def shrinks_the_stem(self) -> bool:
-        """Whether it alone reads the first layer's result, the largest of all, with a stride."""
-        if self.conv is None or max(self.conv.detail.stride) == 1 or not self.source.sole_reader():
+    def forgets_input(self) -> bool:
+        """Whether it alone reads one of the largest maps, which one pass can make again.
+
+        That is a response norm's result, or the first layer's where it is read with a stride.
+        """
+        if self.conv is None or not self.source.sole_reader():
             return False
-        op = self.source
+        op = self.source.inputs[0] if self.source.kind is Kind.NARROWING else self.source
+        if op.kind is Kind.IMAGE_NORM:
+            return op.detail.statistic is Statistic.RESPONSE
         while op.kind in (Kind.ACTIVATION, Kind.NORM):
             (op,) = op.inputs
-        return op.kind is Kind.CONVOLUTION and op.inputs[0].width <= IMAGE_CHANNELS
+        is_stem = op.kind is Kind.CONVOLUTION and op.inputs[0].width <= IMAGE_CHANNELS
+        return is_stem and max(self.conv.detail.stride) > 1
 
     @cached_property
     def input_shape(self) -> tuple[Any, ...]:
@@ -192,7 +199,8 @@ class Chain:
 
     def deferred(self, values: Values, reader: "Chain") -> Depthwise | None:
         """This depthwise layer, if the 1×1 that alone reads it can compute it while loading."""
-        assert self.conv is not None
+        if self.conv is None or FEW_PIXELS not in values:
+            return None
         source, conv = self.read(values), self.conv.detail
         layer = Depthwise(source.x, values[conv.weight], conv.stride[0], None, self.activated_by)
         if not (source.settled and low_latency_tile([reader], values, layer)):
@@ -258,10 +266,15 @@ class Chain:
         elif self.depthwise:
             y = depthwise_pending(**self._depthwise(values, norms))
         else:
-            y = self.handed_on(values, convolve(source, self.filters(values), norms))
-            if self.shrinks_the_stem:
-                forget_input(y.x)
+            y = self.product(values, norms)
         return y._replace(activation=self.activated_by)
+
+    def product(self, values: Values, norms: tuple[Norm, ...] = ()) -> Pending:
+        """Its dense convolution, with only `norms` pending."""
+        y = self.handed_on(values, convolve(self.read(values), self.filters(values), norms))
+        if self.forgets_input:
+            forget_input(y.x)
+        return y
 
     def finish(self, values: Values, tile: Tile | None) -> Tensor:
         """Run all of it, given its `tile`."""

@@ -15,7 +15,6 @@ from zoo.fusion.fusions.transposed import bias_left_by
 from zoo.fusion.matching import Matching, narrowings_of, with_activation
 from zoo.fusion.operations import Kind, Op
 from zoo.fusion.plan import InDtypes
-from zoo.ops.conv.convolution import convolve
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.image_norm import Shortcut, image_norm
 from zoo.ops.image.image_statistics import ImageNorm, Statistic
@@ -49,8 +48,7 @@ class NormOfEachImage(InDtypes):
         (chain,) = self.chains
         if chain.conv is None:
             return chain.read(values).x, values.get(bias_left_by(chain.source))
-        y = chain.handed_on(values, convolve(chain.read(values), chain.filters(values)))
-        return settle(y), values.get(chain.conv.detail.bias)
+        return settle(chain.product(values)), values.get(chain.conv.detail.bias)
 
     @property
     def reads(self) -> list[Hashable]:
