@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from zoo.ops.conv import dense, patches, pointwise, spatial, stem, tiles, wide
+from zoo.ops.conv import dense, patches, pixel_runs, pointwise, spatial, stem, tiles, wide
 from zoo.ops.conv.packing import Filters
 from zoo.ops.conv.patches import Patches
 from zoo.ops.conv.tiles import Tiling
 from zoo.ops.image.activation import Activation
-from zoo.ops.image.layout import padded, pixels, wants_gradient
+from zoo.ops.image.layout import padded, wants_gradient
 from zoo.ops.image.pending import Pending
 from zoo.ops.runtime import backend, card
 from zoo.ops.runtime.backend import compute_dtype
@@ -42,6 +42,7 @@ class Epilogue(Enum):
     SCALED = 2  # Nothing, but a norm's scale is in the weight.
     RELU = 3  # A folded norm's shift, and a ReLU.
     ADD_RELU = 4  # The same with a shortcut.
+    GELU = 5  # A bias and a GELU, if the route `applies_gelu`, and otherwise nothing.
 
 
 class Route(NamedTuple):
@@ -61,6 +62,9 @@ class Route(NamedTuple):
     remakes: bool = False
     #: Whether the wide kernel takes both passes, and the backward sums of the input's norm.
     between_norms: bool = False
+    #: With more than 1, the layer is recast on runs of that many pixels, and routed again.
+    run: int = 1
+    applies_gelu: bool = False
 
     @property
     def holds_norms(self) -> bool:
@@ -82,7 +86,7 @@ def choose(source: Pending, filters: Filters, epilogue: Epilogue = Epilogue.NONE
     mode = (epilogue, _before(source), wants_gradient(x), wants_gradient(*filters.weights))
     dtype = compute_dtype(x)
     where = (card.of(x.device), backend.state(), tiles.MOST_BYTES, dense.has_products(dtype))
-    sizes = (x.shape, pixels(x) < spatial.FEWEST_PIXELS, wide.ANY_BATCH)
+    sizes = (x.shape, spatial.FEWEST_PIXELS, pixel_runs.LEAST_WIDTH, wide.ANY_BATCH)
     reading = (source.activation, source.unmasked, source.shared)
     key = (geometry, sizes, x.dtype, dtype, mode, reading, where)
     route = _routes.get(key)
@@ -100,6 +104,8 @@ def _before(source: Pending) -> tuple[bool, bool, bool]:
 
 
 def _decide(source: Pending, filters: Filters, epilogue: Epilogue) -> Route:
+    if epilogue is Epilogue.GELU and wide.applies_gelu(source, filters):
+        return Route(Engine.WIDE, Engine.CUBLAS, Engine.CUBLAS, applies_gelu=True)
     x, outputs, size = source.x, padded(filters.outputs), list(filters.weights[0].shape[2:])
     dtype, stride, padding = compute_dtype(x), filters.stride, filters.padding
     is_image = x.shape[1] <= IMAGE_CHANNELS
@@ -145,4 +151,5 @@ def _decide(source: Pending, filters: Filters, epilogue: Epilogue) -> Route:
         backward is not None or (library is Engine.CUBLAS and cuts is None),
         remakes,
         masked and layer.trains and result is input_gradient is Engine.WIDE,
+        pixel_runs.length(source, filters),
     )

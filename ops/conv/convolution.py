@@ -72,10 +72,10 @@ def convolve(source: Pending, filters: Filters, norms: tuple[Norm, ...] = ()) ->
     route = choose(source, filters, epilogue)
     if route.result is Engine.STEM:
         return stem.pending(source.x, filters, norms)
-    if (run := pixel_runs.length(source, filters)) > 1:
-        runs = pixel_runs.joined(source, filters, run)
+    if route.run > 1:
+        runs = pixel_runs.joined(source, filters, route.run)
         joined = _run(choose(*runs, epilogue), *runs, moments=trains)
-        return pixel_runs.parted(joined, run, filters.outputs)._replace(norms=norms)
+        return pixel_runs.parted(joined, route.run, filters.outputs)._replace(norms=norms)
     if route.holds_norms:
         tilings = (route.forward_tiling, route.backward_tiling)
         return pointwise.convolve(source, filters, norms, tilings)
@@ -86,7 +86,8 @@ def convolve(source: Pending, filters: Filters, norms: tuple[Norm, ...] = ()) ->
 
 def convolve_gelu(source: Pending, filters: Filters, norms: tuple[Norm, ...] = ()) -> Pending:
     """`gelu(norms(conv(source)))`, for one reader. A 1×1 may take its gradient through the GELU."""
-    if _takes_kernels(source.x) and wide_gelu.takes(source, filters, norms):
+    biased = _takes_kernels(source.x) and [norm.only_shifts for norm in norms] in ([], [True])
+    if biased and choose(source, filters, Epilogue.GELU).applies_gelu:
         return wide_gelu.first_layer(source, filters, norms)
     y = convolve(source, filters, norms)
     return Pending(settle(y._replace(activation=Activation.GELU)), y.width, source=y.source)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zoo.ops.conv import tiles
 from zoo.ops.conv.packing import Filters
-from zoo.ops.image.layout import ceil_div, new_images
+from zoo.ops.image.layout import ceil_div, new_images, padded, pixels
 from zoo.ops.image.pending import Pending
 from zoo.ops.runtime.binding import Kernel, multiprocessors
 
@@ -18,11 +18,12 @@ _kernel = Kernel("wide_convolution", "wide_convolution")
 
 # These mirror the kernel. Its copies are slow where they reach past the last channel.
 _HEIGHT, _WIDTHS, _DEPTH = 192, (128, 96), 64
-# The share of the multiprocessors' turns that must have a tile, and that share for a 1×1 that
-# mostly waits for its stores.
-_LEAST_FILL, _LEAST_STORING_FILL = 0.9, 0.8
-# The kernel has been timed on maps and products within these.
+# The share of the multiprocessors' turns that must have a tile, that share for a 1×1 that mostly
+# waits for its stores, and for one that saves a GELU's passes.
+_LEAST_FILL, _LEAST_STORING_FILL, _LEAST_GELU_FILL = 0.9, 0.8, 0.75
+# The kernel has been timed on maps and products within these, and with a GELU on these inputs.
 _LEAST_SIDE, _FEWEST_PRODUCTS, _MOST_PRODUCTS = 7, 4e9, 25e9
+_GELU_INPUTS = range(64, 1537)
 #: The checks take the kernel for a few pixels.
 ANY_BATCH = False
 
@@ -50,9 +51,7 @@ def passes(source: Pending, filters: Filters, layer: tiles.Layer) -> Passes:
         return Passes()
 
     def fills(read: int, written: int) -> bool:
-        width, partials = _tiling(x, rows, written)
-        count = ceil_div(rows, _HEIGHT)
-        fill = count * (written // width) / (ceil_div(count, partials) * multiprocessors(x.device))
+        width, _, fill = _tiling(x, rows, written)
         least = _LEAST_STORING_FILL if size == 1 and written >= 2 * read else _LEAST_FILL
         return read % _DEPTH == 0 and written % width == 0 and (fill >= least or ANY_BATCH)
 
@@ -62,25 +61,50 @@ def passes(source: Pending, filters: Filters, layer: tiles.Layer) -> Passes:
     return Passes(result and fills(inputs, outputs), gradient and fills(outputs, inputs))
 
 
+def applies_gelu(source: Pending, filters: Filters) -> bool:
+    """Whether the kernel gives a layer's result with its bias and GELU."""
+    x, outputs = source.x, padded(filters.outputs)
+    if source.shared or outputs % _WIDTHS[0]:
+        return False
+    if not (filters.pointwise and tiles.available(x, "wide")):
+        return False
+    fills = gelu_tiling(x, outputs).fill >= _LEAST_GELU_FILL
+    return ANY_BATCH or (fills and filters.inputs in _GELU_INPUTS)
+
+
 def _windows(x: Tensor, stride: int) -> int:
     return len(x) * ceil_div(x.shape[2], stride) * ceil_div(x.shape[3], stride)
 
 
-def _tiling(x: Tensor, rows: int, channels: int) -> tuple[int, int]:
-    """The width of the tiles, and the fewest rows of blocks that finish as soon."""
+class Tiling(NamedTuple):
+    width: int
+    #: The fewest rows of blocks that finish as soon.
+    partials: int
+    #: The share of the multiprocessors' turns that have a whole tile.
+    fill: float
+
+
+def gelu_tiling(x: Tensor, channels: int) -> Tiling:
+    """With a GELU, the kernel has only its widest tiles."""
+    return _tiling(x, pixels(x), channels, _WIDTHS[:1])
+
+
+def _tiling(x: Tensor, rows: int, channels: int, widths: tuple[int, ...] = _WIDTHS) -> Tiling:
     count, blocks = ceil_div(rows, _HEIGHT), multiprocessors(x.device)
 
     def turns(width: int) -> int:
         return ceil_div(count, max(1, blocks // ceil_div(channels, width)))
 
-    width = min(_WIDTHS, key=lambda width: (-channels % width, turns(width) * (width + _DEPTH)))
-    return width, ceil_div(count, turns(width))
+    width = min(widths, key=lambda width: (-channels % width, turns(width) * (width + _DEPTH)))
+    partials = ceil_div(count, turns(width))
+    fill = count * (channels // width) / (ceil_div(count, partials) * blocks)
+    return Tiling(width, partials, fill)
 
 
 def _launch(
     x: Tensor, weight: Tensor, y: Tensor, rows: int, summed: bool, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    width, partials = _tiling(x, rows, y.shape[1])
+    width, partials, _ = _tiling(x, rows, y.shape[1])
     sums = x.new_empty((partials, 2, y.shape[1]), dtype=torch.float64) if summed else None
     _kernel(
         x.dtype,

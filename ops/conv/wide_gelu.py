@@ -10,57 +10,26 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from zoo.ops.conv import dense, packing, tiles, wide
+from zoo.ops.conv import dense, packing, wide
 from zoo.ops.conv.choose import Engine
 from zoo.ops.conv.packing import Filters, Layout
 from zoo.ops.conv.patches import Patches
 from zoo.ops.conv.weight_gradients import weight_gradients
-from zoo.ops.image.layout import ceil_div, new_images, pad_channels, padded, pixels, wants_gradient
+from zoo.ops.image.layout import new_images, pad_channels, wants_gradient
 from zoo.ops.image.norm import add_partials, fixed_coefficients, learned
 from zoo.ops.image.norm_act import settle
 from zoo.ops.image.pending import Derivative, Norm, Pending
 from zoo.ops.runtime import side_stream
 from zoo.ops.runtime.autograd import first_order
 from zoo.ops.runtime.backend import compute_dtype
-from zoo.ops.runtime.binding import Kernel, multiprocessors
+from zoo.ops.runtime.binding import Kernel
 
 _kernel = Kernel("wide_convolution", "wide_gelu")
-
-# These mirror the kernel.
-_HEIGHT, _WIDTH = 192, 128
-# The kernel has been timed on inputs within these.
-_FEWEST_INPUTS, _MOST_INPUTS = 64, 1536
-# The share of the multiprocessors' turns that must have a tile.
-_LEAST_FILL = 0.75
-
-
-def takes(source: Pending, filters: Filters, norms: tuple[Norm, ...]) -> bool:
-    """Whether the kernel runs the first layer."""
-    x, outputs = source.x, padded(filters.outputs)
-    if not (tiles.available(x, "wide") and filters.pointwise):
-        return False
-    if (
-        source.shared
-        or outputs % _WIDTH
-        or [norm.only_shifts for norm in norms] not in ([], [True])
-    ):
-        return False
-    count = ceil_div(pixels(x), _HEIGHT)
-    turns = ceil_div(count, _partials(x, outputs))
-    fills = count * outputs // _WIDTH >= _LEAST_FILL * turns * multiprocessors(x.device)
-    return wide.ANY_BATCH or (fills and _FEWEST_INPUTS <= filters.inputs <= _MOST_INPUTS)
-
-
-def _partials(x: Tensor, channels: int) -> int:
-    """The fewest rows of blocks that finish as soon."""
-    count = ceil_div(pixels(x), _HEIGHT)
-    most = max(1, multiprocessors(x.device) // (channels // _WIDTH))
-    return ceil_div(count, ceil_div(count, most))
 
 
 def _launch(x: Tensor, packed: Tensor, y: Tensor, **fields: Any) -> None:
     sizes = {"images": len(x), "height": x.shape[2], "width": x.shape[3]}
-    weight, partials = packed.permute(0, 2, 3, 1), _partials(x, y.shape[1])
+    weight, partials = packed.permute(0, 2, 3, 1), wide.gelu_tiling(x, y.shape[1]).partials
     _kernel(x.dtype, x=x, y=y, weight=weight, partials=partials, **sizes, **fields)
 
 
@@ -163,7 +132,8 @@ class _SecondLayer(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         x, packed, derivative, *weights = ctx.saved_tensors
         dy, dx = dy.contiguous(memory_format=torch.channels_last), new_images(x)
-        sums = x.new_empty((_partials(x, x.shape[1]), x.shape[1]), dtype=torch.float64)
+        partials = wide.gelu_tiling(x, x.shape[1]).partials
+        sums = x.new_empty((partials, x.shape[1]), dtype=torch.float64)
         _launch(dy, packed, dx, behind=derivative, sums=sums)
         totals = add_partials(sums)
         return None, None, dx, None, totals, *_weight_gradients(ctx, dy, x, packed, weights)

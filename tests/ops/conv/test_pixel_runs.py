@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from tests.ops.emulator import H100, emulate
 from zoo.ops.conv import pixel_runs, spatial
+from zoo.ops.conv.choose import choose
 from zoo.ops.conv.convolution import convolve
 from zoo.ops.conv.packing import Filters
 from zoo.ops.image.layout import trim_channels
@@ -23,7 +24,7 @@ def test_the_result_its_moments_and_the_gradients_are_exact(
     x, dy = draw(2, inputs, 3, width).requires_grad_(), draw(2, outputs, 3, width)
     weight = draw(outputs, inputs, 3, 3).float().requires_grad_()
     source, filters = Pending(x, inputs), Filters((weight,), padding=(1, 1))
-    assert pixel_runs.length(source, filters) == run
+    assert choose(source, filters).run == run
     y = convolve(source, filters, (Norm(outputs, training=True),))
     ours, exact = trim_channels(y.x, outputs), F.conv2d(x.double(), weight.double(), padding=1)
     assert torch.equal(ours, exact.round().to(x.dtype))
@@ -54,4 +55,4 @@ def test_other_layers_stay_as_they_are(shape, outputs, stride, run):
     x = torch.empty(1, dtype=torch.bfloat16).expand(shape)
     filters = Filters((torch.empty(outputs, shape[1], 3, 3),), (stride, stride), (1, 1))
     with emulate(H100):
-        assert pixel_runs.length(Pending(x, shape[1]), filters) == run
+        assert choose(Pending(x, shape[1]), filters).run == run

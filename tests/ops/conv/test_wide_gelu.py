@@ -13,6 +13,7 @@ from tests.ops.emulator import H100, emulate
 from zoo import accelerate
 from zoo.ops.checks import harness, wide_layers
 from zoo.ops.conv import wide, wide_gelu
+from zoo.ops.conv.choose import Epilogue, choose
 from zoo.ops.conv.convolution import convolve, convolve_gelu
 from zoo.ops.conv.packing import Filters
 from zoo.ops.image.pending import Norm, Pending
@@ -128,4 +129,4 @@ def test_the_libraries_keep_the_other_shapes(shape, outputs, expected):
     x = torch.empty(1, dtype=torch.bfloat16).expand(shape)
     filters = Filters((torch.empty(1).expand(outputs, shape[1], 1, 1),))
     with emulate(H100._replace(multiprocessors=132)):
-        assert wide_gelu.takes(Pending(x, shape[1]), filters, ()) == expected
+        assert choose(Pending(x, shape[1]), filters, Epilogue.GELU).applies_gelu == expected
