@@ -45,14 +45,8 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
   const uint8_t* mask = p.mask && channel < p.channels ? p.mask + channel / kLanes : nullptr;
   const PermutationOf<T, F> permutation(p.widths, p.splits, p.groups);
   const unsigned rows = p.rows, height = blockDim.y * kUnroll;
-  const auto prefetch_step = [&](unsigned first) {
-#pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
-      dy.prefetch(first + u * blockDim.y, rows);
-      if (kReadsX) x.prefetch(first + u * blockDim.y, rows);
-    }
-  };
-  prefetch_step((Sloped ? blockIdx.y : (rows - 1) / height - blockIdx.y) * height + threadIdx.y);
+  const unsigned top = (Sloped ? blockIdx.y : (rows - 1) / height - blockIdx.y) * height;
+  prefetch_step<kUnroll, kReadsX>(dy, x, top + threadIdx.y, rows);
   await_inputs();
   const Coefficient<F> scales(Writes || kGeneral ? p.affine : nullptr, kScale, p.channels, p.planes,
                               1.f);
@@ -77,7 +71,8 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
       masks[u] = mask && row < rows ? mask[uint64_t{row} * (p.channels / kLanes)] : 0xff;
     }
     if (F == Form::kPermuted) {
-      prefetch_step(Sloped ? first + gridDim.y * height : first - gridDim.y * height);
+      const unsigned next = Sloped ? first + gridDim.y * height : first - gridDim.y * height;
+      prefetch_step<kUnroll, kReadsX>(dy, x, next, rows);
     }
     if constexpr (F == Form::kPermuted) permutation.to_inputs(gradients);
 #pragma unroll

@@ -32,14 +32,7 @@ __global__ void __launch_bounds__(kThreads, 2) forward_kernel(const ForwardParam
   const auto y = column<T>(p.y, channel);
   const PermutationOf<T, F> permutation(p.widths, p.splits, p.groups);
   const unsigned rows = p.rows, height = blockDim.y * kUnroll;
-  const auto prefetch_step = [&](unsigned first) {
-#pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
-      x.prefetch(first + u * blockDim.y, rows);
-      if (Adds) addend.prefetch(first + u * blockDim.y, rows);
-    }
-  };
-  prefetch_step(blockIdx.y * height + threadIdx.y);
+  prefetch_step<kUnroll, Adds>(x, addend, blockIdx.y * height + threadIdx.y, rows);
   await_inputs();
   const Coefficient<F> scales(p.affine, kScale, channels, p.planes);
   const Coefficient<F> shifts(p.affine, kShift, channels, p.planes);
@@ -55,7 +48,9 @@ __global__ void __launch_bounds__(kThreads, 2) forward_kernel(const ForwardParam
       values[u] = x.load_or_zero(first + u * blockDim.y, rows);
       if (Adds) addends[u] = addend.load_or_zero(first + u * blockDim.y, rows);
     }
-    if (F == Form::kPermuted) prefetch_step(first + gridDim.y * height);
+    if (F == Form::kPermuted) {
+      prefetch_step<kUnroll, Adds>(x, addend, first + gridDim.y * height, rows);
+    }
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
       const unsigned row = first + u * blockDim.y;

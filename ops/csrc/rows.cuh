@@ -83,6 +83,17 @@ struct Column {
   }
 };
 
+// Asks the L2 cache for the rows of one step of `walk_rows`: from `a`, and with `Both` from `b`.
+template <int kUnroll, bool Both, typename T>
+__device__ __forceinline__ void prefetch_step(const Column<T>& a, const Column<T>& b,
+                                              unsigned first, unsigned rows) {
+#pragma unroll
+  for (int u = 0; u < kUnroll; ++u) {
+    a.prefetch(first + u * blockDim.y, rows);
+    if (Both) b.prefetch(first + u * blockDim.y, rows);
+  }
+}
+
 template <typename T, typename Void>
 __device__ __forceinline__ auto column(const Rows<Void>& rows, int channel) {
   using Element = std::conditional_t<std::is_const_v<Void>, const T, T>;
