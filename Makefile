@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# One thread a worker. glibc keeps freed tensors' memory, which it would otherwise fault in again.
+TEST_ENV = OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=1073741824
 
 .PHONY: demo test test-lowest format
 
@@ -10,14 +12,14 @@ test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p zoo
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not slow"
+	$(TEST_ENV) $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not slow"
 
 # The tests, with each direct dependency at its lower bound. Needs uv, and Python 3.11.
 test-lowest:
 	uv venv --clear --python 3.11 build/lowest
 	uv pip install --python build/lowest --resolution lowest-direct -e ".[heic,onnx,parquet,timm]"
 	uv pip install --python build/lowest pytest pytest-xdist scikit-learn
-	OMP_NUM_THREADS=1 build/lowest/bin/pytest -q -n auto --maxprocesses 8 -m "not slow"
+	$(TEST_ENV) build/lowest/bin/pytest -q -n auto --maxprocesses 8 -m "not slow"
 
 format: .venv/installed-dev
 	$(BIN)/ruff format .
