@@ -256,13 +256,13 @@ class Chain:
 
     def convolved(self, values: Values) -> Pending:
         """`start`, for a chain that has no `tile`."""
-        norms, source = self.norms(values), self.read(values)
+        norms = self.norms(values)
         if self.conv is None:
-            return source._replace(norms=norms, activation=self.activated_by)
+            return self.read(values)._replace(norms=norms, activation=self.activated_by)
         if self.depthwise_7x7:
             bias = norms[0].bias if norms and self.norm is None else None
-            y = self.handed_on(values, depthwise_7x7(source, values[self.conv.detail.weight], bias))
-            y = y._replace(norms=norms if self.norm else ())
+            y = depthwise_7x7(self.read(values), values[self.conv.detail.weight], bias)
+            y = self.handed_on(values, y)._replace(norms=norms if self.norm else ())
         elif self.depthwise:
             y = depthwise_pending(**self._depthwise(values, norms))
         else:
