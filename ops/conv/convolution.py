@@ -27,6 +27,7 @@ from zoo.ops.conv.weight_gradients import weight_gradients
 from zoo.ops.image import max_pool, shuffle
 from zoo.ops.image.activation import Activation
 from zoo.ops.image.layout import (
+    as_operand,
     new_images,
     new_sums,
     pad_channels,
@@ -212,7 +213,7 @@ def _run(
         x = patches.cut(x, dtype, route.patches, list(filters.weights[0].shape[2:]), padding)
         stride, padding = [1, 1], [0, 0]
     else:
-        x = pad_channels(x.to(dtype)).contiguous(memory_format=torch.channels_last)
+        x = as_operand(x)
     shares = shares and wants_gradient(x)
     # A residual is handed dy itself, which a reader of a shared value then changes in place.
     alone = residual is None or route.backward_tiling is not None

@@ -17,12 +17,11 @@ from zoo.ops.conv.low_latency_tiles import Product, Tile
 from zoo.ops.conv.packing import Filters
 from zoo.ops.conv.patches import Patches
 from zoo.ops.image.activation import Activation
-from zoo.ops.image.layout import new_images, pad_channels, padded, require_like
+from zoo.ops.image.layout import as_operand, new_images, pad_channels, padded, require_like
 from zoo.ops.image.norm import fixed_coefficients
 from zoo.ops.image.norm_act import settle
 from zoo.ops.image.pending import Norm, Pending
 from zoo.ops.runtime import card
-from zoo.ops.runtime.backend import compute_dtype
 from zoo.ops.runtime.binding import Kernel, is_dispatched
 
 _kernel = Kernel("low_latency", "low_latency")
@@ -93,7 +92,7 @@ def convolve(
     before = source if isinstance(source, Depthwise) else None
     filters.require_input(source.x)
     x = source.x if isinstance(source, Depthwise) else settle(source)
-    x = pad_channels(x.to(compute_dtype(x))).contiguous(memory_format=torch.channels_last)
+    x = as_operand(x)
     fields = _window(filters, before)
     sides = _sides(x.shape, fields)
     y = new_images(x, padded(filters.outputs), sides)

@@ -4,16 +4,14 @@ With 16 or 32 channels, neither cuDNN nor our 3×3 kernels fill their matrix ins
 channels_last a run of pixels already is one pixel of more channels, so only the weight changes.
 """
 
-import torch
 import torch.nn.functional as F
 
 from zoo.ops.conv import spatial, tiles
 from zoo.ops.conv.packing import Filters
 from zoo.ops.conv.patches import with_channels
-from zoo.ops.image.layout import pad_channels, padded, pixels
+from zoo.ops.image.layout import as_operand, padded, pixels
 from zoo.ops.image.norm_act import settle
 from zoo.ops.image.pending import Pending
-from zoo.ops.runtime.backend import compute_dtype
 
 # The channels that fill the kernels' products, and the runs that gain.
 _DEPTH, _RUNS = 64, (2, 4)
@@ -36,8 +34,8 @@ def length(source: Pending, filters: Filters) -> int:
 def joined(source: Pending, filters: Filters, run: int) -> tuple[Pending, Filters]:
     """The input and the filters of the same convolution on runs."""
     filters.require_input(source.x)
-    x = pad_channels(settle(source).to(compute_dtype(source.x)))
-    x = with_channels(x.contiguous(memory_format=torch.channels_last), run * x.shape[1])
+    x = as_operand(settle(source))
+    x = with_channels(x, run * x.shape[1])
     inputs, outputs, margin = padded(filters.inputs), padded(filters.outputs), 2 * run - 2
     zeros = (margin, margin, 0, 0, 0, inputs - filters.inputs, 0, outputs - filters.outputs)
     # Each pixel of a run has its three taps at another place among three runs.

@@ -15,13 +15,12 @@ from zoo.ops.conv.choose import Engine
 from zoo.ops.conv.packing import Filters, Layout
 from zoo.ops.conv.patches import Patches
 from zoo.ops.conv.weight_gradients import weight_gradients
-from zoo.ops.image.layout import new_images, pad_channels, wants_gradient
+from zoo.ops.image.layout import as_operand, new_images, wants_gradient
 from zoo.ops.image.norm import add_partials, fixed_coefficients, learned
 from zoo.ops.image.norm_act import settle
 from zoo.ops.image.pending import Derivative, Norm, Pending
 from zoo.ops.runtime import side_stream
 from zoo.ops.runtime.autograd import first_order
-from zoo.ops.runtime.backend import compute_dtype
 from zoo.ops.runtime.binding import Kernel
 
 _kernel = Kernel("wide_convolution", "wide_gelu")
@@ -38,8 +37,7 @@ def first_layer(source: Pending, filters: Filters, norms: tuple[Norm, ...]) -> P
     norm = norms[0] if norms else Norm(filters.outputs)
     filters.require_input(source.x)
     filters.require_norm(norm.width)
-    x = pad_channels(settle(source).to(compute_dtype(source.x)))
-    x = x.contiguous(memory_format=torch.channels_last)
+    x = as_operand(settle(source))
     weights, join = side_stream.awaited(filters.weights)
     layout, affine = filters.layout(x.shape[1], Patches()), fixed_coefficients(x, norm)
     differentiable = wants_gradient(x, norm.bias, *weights)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from zoo.ops.runtime.backend import compute_dtype
 from zoo.ops.runtime.binding import CHANNEL_MULTIPLE, multiprocessors
 
 Pair = int | Sequence[int]
@@ -29,6 +30,11 @@ def padded(channels: int) -> int:
 def pad_channels(x: Tensor) -> Tensor:
     missing = padded(x.shape[1]) - x.shape[1]
     return F.pad(x, (0, 0, 0, 0, 0, missing)) if missing else x
+
+
+def as_operand(x: Tensor) -> Tensor:
+    """As a dense convolution reads it: in autocast's dtype, padded, and in channels_last."""
+    return pad_channels(x.to(compute_dtype(x))).contiguous(memory_format=torch.channels_last)
 
 
 def trim_channels(x: Tensor, channels: int) -> Tensor:
