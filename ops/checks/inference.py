@@ -70,8 +70,8 @@ def back_to_back_case(inputs: list[int], outputs: int, width: int = 128) -> Case
         projection = Folded(pending(other), filters[1], norms[1]) if projects else None
         with torch.no_grad():
             if back_to_back.takes(x, inputs, width, outputs):
-                shortcut = projection or other
-                return list(back_to_back.convolve(main, shortcut, filters[-1], norms[-1]))
+                shortcut, after = projection or other.clone(), (filters[-1], norms[-1])
+                return list(back_to_back.convolve(main, shortcut, *after, in_place=True))
             y = convolve_relu(main, shortcut=None if projects else other, projection=projection)
             return [y.x, convolve_relu(Folded(y, filters[-1], norms[-1])).x]
 

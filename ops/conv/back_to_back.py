@@ -58,11 +58,19 @@ def _packed(like: Tensor, filters: packing.Filters, affines: list[Tensor]) -> Pa
 
 @torch.no_grad()
 def convolve(
-    main: Folded, shortcut: Folded | Tensor, filters: packing.Filters, norm: Norm
+    main: Folded,
+    shortcut: Folded | Tensor,
+    filters: packing.Filters,
+    norm: Norm,
+    in_place: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`y = relu(main + shortcut)` and `relu(norm(conv(y)))`, where every convolution is a 1×1."""
-    x = _input(main)
-    y, z = new_images(x, main.filters.outputs), new_images(x, filters.outputs)
+    """`y = relu(main + shortcut)` and `relu(norm(conv(y)))`, where every convolution is a 1×1.
+
+    `in_place` writes y over a shortcut that is a tensor.
+    """
+    x, outputs = _input(main), main.filters.outputs
+    y = shortcut if in_place and isinstance(shortcut, Tensor) else new_images(x, outputs)
+    z = new_images(x, filters.outputs)
     filters.require_input(y)
     affines = [fixed_coefficients(x, main.norm)]
     if isinstance(shortcut, Folded):
@@ -71,7 +79,7 @@ def convolve(
         require_like(x, (len(x), other.shape[1], *x.shape[2:]), residual=other)
         fields = {"other": other, "other_weight": weight}
     else:
-        require_like(y, y.shape, residual=shortcut)
+        require_like(x, (len(x), outputs, *x.shape[2:]), residual=shortcut)
         fields = {"addend": shortcut}
     first, second = (
         _packed(x, main.filters, affines),

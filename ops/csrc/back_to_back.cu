@@ -13,7 +13,7 @@ namespace zoo {
 struct BackToBackParams {
   RowsIn x;
   RowsIn other;  // Its channels, and those of x, are whole chunks.
-  RowsIn addend;
+  RowsIn addend;  // It may be y: a thread reads the elements that it then writes.
   RowsOut y;  // Its channels are pairs of chunks.
   RowsOut z;
   const void* weight;        // (y.channels, x.channels)

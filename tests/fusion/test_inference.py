@@ -107,6 +107,29 @@ def test_many_pixels_take_a_narrow_block_and_the_next_back_to_back(
     assert "back-to-back kernel (5)" in explain(model)
 
 
+@pytest.mark.parametrize("watched", [False, True])
+def test_a_sum_takes_the_memory_of_a_shortcut_that_nothing_else_reads(
+    kernel_device, launches, monkeypatch, watched
+):
+    monkeypatch.setattr(low_latency_tiles, "MOST_PIXELS", 0)
+    monkeypatch.setattr(back_to_back, "FEWEST_PIXELS", 0)
+    overwrites, kernel, features = [], back_to_back._kernel, []
+
+    def record(dtype, **fields):
+        overwrites.append(fields["y"] is fields.get("addend"))
+        kernel(dtype, **fields)
+
+    monkeypatch.setattr(back_to_back, "_kernel", record)
+    layers = [Bottleneck(256, 64, 1) for _ in range(3)]
+    if watched:
+        layers[0].register_forward_hook(lambda *call: features.append(call[-1]))
+    assert_near_float64(evaluated(kernel_device, *layers, block(256, 128, 1)), 256, kernel_device)
+    assert overwrites == [False, not watched, True]
+    if watched:
+        ours, plain, exact = features
+        assert relative_error(ours, exact) < 2 * relative_error(plain, exact)
+
+
 def test_each_call_is_routed_by_its_own_sizes(kernel_device, launches, monkeypatch):
     monkeypatch.setattr(low_latency_tiles, "MOST_PIXELS", 20)
     model = evaluated(kernel_device, block(8, 8, stride=2), block(8, 8))

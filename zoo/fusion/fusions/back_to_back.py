@@ -26,6 +26,8 @@ class BackToBack(Step):
 
     first: Residual
     second: Alone
+    #: Whether the sum may take the memory of its shortcut.
+    in_place: bool = False
 
     def run(self, values: Values) -> None:
         main, shortcut, following = self.chains
@@ -35,7 +37,7 @@ class BackToBack(Step):
         if alike and readable and self.takes(main.given(values)):
             other = shortcut.folded(values) if shortcut.ops else shortcut.read(values).x
             after = following.filters(values), following.lone_norm(values)
-            y, z = back_to_back.convolve(main.folded(values), other, *after)
+            y, z = back_to_back.convolve(main.folded(values), other, *after, self.in_place)
             if following.infers:
                 return values.update(zip(self.writes, (y, z), strict=True))
             values[COMPUTED, main.end.node], values[COMPUTED, following.end.node] = y, z
@@ -71,8 +73,16 @@ def _fits(first: Residual, chain: Chain) -> bool:
     return opens and closes and back_to_back.fits(*_widths(main, shortcut, chain))
 
 
-def _paired(first: Residual, second: Alone) -> BackToBack:
-    return BackToBack((*first.chains, *second.chains), first.own, first=first, second=second)
+def _paired(first: Residual, second: Alone, in_place: bool = False) -> BackToBack:
+    chains = (*first.chains, *second.chains)
+    return BackToBack(chains, first.own, first=first, second=second, in_place=in_place)
+
+
+def _is_spent(shortcut: Chain, matching: Matching) -> bool:
+    """Whether it is the sum of an earlier pair without gradients, and has no third reader."""
+    pairs = [step for step in matching.steps.values() if isinstance(step, BackToBack)]
+    made = any(step.own[-1] is shortcut.source for step in pairs)
+    return made and not shortcut.ops and len(shortcut.source.readers) == 2
 
 
 def match(op: Op, matching: Matching) -> None:
@@ -83,7 +93,8 @@ def match(op: Op, matching: Matching) -> None:
     for reader in first.own[-1].readers:
         chain = matching.free(reader) if reader.kind is Kind.CONVOLUTION else None
         if chain and chain.infers and chain.movable and _fits(first, chain):
-            return matching.leave(op, _paired(first, Alone((chain,))))
+            in_place = _is_spent(first.chains[1], matching)
+            return matching.leave(op, _paired(first, Alone((chain,)), in_place))
 
 
 def pair_steps(steps: list[Step]) -> None:
