@@ -247,6 +247,46 @@ def test_a_full_card_is_not_taken_for_one_without_a_decoder(monkeypatch, status,
         nvjpeg.NvJpeg(Backend.HARDWARE)
 
 
+@pytest.mark.parametrize("failure", [None, "to open", "to decode"])
+def test_a_thread_without_a_session_takes_turns_at_the_first(monkeypatch, failure):
+    opened, busy, served = [], set(), []
+
+    class Session:
+        def __init__(self, _):
+            self.lock = threading.Lock()
+            opened.append(self)
+            if failure == "to open" and self is not opened[0]:
+                raise Unavailable("none is left")
+
+        def decode(self, *_):
+            if failure == "to decode" and self is not opened[0]:
+                raise torch.OutOfMemoryError
+            alone = self not in busy
+            busy.add(self)
+            time.sleep(0.01)
+            busy.discard(self)
+            served.append(self)
+            return alone
+
+    monkeypatch.setattr(nvjpeg, "_Session", Session)
+    decode = partial(nvjpeg.NvJpeg(Backend.HARDWARE), *[None] * 4)
+    assert list(Lane("sessions", 3).ahead([decode] * 9, 10)) == [True] * 9
+    assert len(opened) == 4 and set(served) == set(opened[:1] if failure else opened[1:])
+
+
+@pytest.mark.gpu
+def test_threads_that_share_a_session_give_the_same_batches(root, monkeypatch):
+    def batches():
+        return epoch(make(root, "cuda:0", decoder="gpu", batch_size=2, cache_gb=0))
+
+    expected = batches()
+    decoder = gpu_decoder.choose("gpu", torch.device("cuda:0"), 1, None).decode
+    monkeypatch.setattr(decoder, "_sessions", {})
+    monkeypatch.setattr(nvjpeg, "_Session", Mock(side_effect=Unavailable("none is left")))
+    assert_same(batches(), expected)
+    assert len(decoder._sessions) > 1
+
+
 def test_the_gpu_decoder_is_refused_on_a_cpu(root):
     with pytest.raises(UserError, match="needs a CUDA device"):
         make(root, decoder="gpu").train_dataloader()

@@ -4,6 +4,7 @@ import ctypes
 import ctypes.util
 import sys
 import threading
+from contextlib import suppress
 from ctypes import c_int, c_uint, c_void_p
 from enum import IntEnum
 from functools import cache
@@ -65,12 +66,36 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-class NvJpeg(threading.local):
-    """A decoder on the current device. Each thread gets one of its own, which is never freed."""
+class NvJpeg:
+    """A decoder on the current device. Each thread gets a session of its own, which is never freed.
+
+    Many jobs on one card use up its sessions. A thread that gets none shares the first thread's.
+    """
 
     def __init__(self, backend: Backend) -> None:
+        self._backend, self._first = backend, _Session(backend)
+        self._sessions = {threading.get_ident(): self._first}
+
+    def __call__(self, files: Tensor, lengths: np.ndarray, out: Tensor, table: np.ndarray) -> bool:
+        """Decode `files`, which lie end to end on the host, to the table's places in `out`.
+
+        Returns once they are done. One file that the library refuses makes the result False.
+        """
+        thread = threading.get_ident()
+        with suppress(Unavailable, torch.OutOfMemoryError):
+            if thread not in self._sessions:
+                self._sessions[thread] = _Session(self._backend)
+            with self._sessions[thread].lock:
+                return self._sessions[thread].decode(files, lengths, out, table)
+        self._sessions[thread] = self._first
+        with self._first.lock:
+            return self._first.decode(files, lengths, out, table)
+
+
+class _Session:
+    def __init__(self, backend: Backend) -> None:
         self._library, self._handle, self._state = _library(), c_void_p(), c_void_p()
-        self._batch_size = 0
+        self._batch_size, self.lock = 0, threading.Lock()
         status = self._library.nvjpegCreateEx(
             backend, None, None, _UPSAMPLING_WITH_INTERPOLATION, ctypes.byref(self._handle)
         ) or self._library.nvjpegJpegStateCreate(self._handle, ctypes.byref(self._state))
@@ -83,11 +108,7 @@ class NvJpeg(threading.local):
         if status:
             raise Unavailable(f"nvJPEG has no {backend.name.lower()} decoder (status {status})")
 
-    def __call__(self, files: Tensor, lengths: np.ndarray, out: Tensor, table: np.ndarray) -> bool:
-        """Decode `files`, which lie end to end on the host, to the table's places in `out`.
-
-        Returns once they are done. One file that the library refuses makes the result False.
-        """
+    def decode(self, files: Tensor, lengths: np.ndarray, out: Tensor, table: np.ndarray) -> bool:
         sizes = lengths.astype(np.int64)
         addresses = files.data_ptr() + sizes.cumsum() - sizes
         images = np.zeros((len(table), _IMAGE_WORDS), np.int64)
