@@ -13,5 +13,6 @@ sizing:
   rows:
     - {epochs: 30}
     - {min_pictures: 300, epochs: 12}
+  strong_epochs: 12
 tuning:
   aux_heads: false  # torchvision's were never trained

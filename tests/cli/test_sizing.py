@@ -5,16 +5,20 @@ import pytest
 import safetensors.torch
 import torch
 from PIL import Image
+from torch import nn
 
 import zoo
 from tests.training.harness import assert_same_run, last, signal_after, train
 from zoo.cli import main
 from zoo.cli.train_plan import plan_run
-from zoo.cli.train_sizing import keep_small_pictures, size_run
+from zoo.cli.train_sizing import keep_small_pictures, size_backbone_rate, size_run
 from zoo.data.images import ImageData
 from zoo.data.images.sources.splits import ArraySplit
 from zoo.errors import UserError
+from zoo.tasks.classification import ClassificationTask
 from zoo.training.lightning.trainer import build_trainer
+from zoo.training.recipe import Recipe
+from zoo.training.settings import Optim
 from zoo.weights import timm
 from zoo.weights.create import assemble
 from zoo.weights.preprocessing import Preprocessing
@@ -75,8 +79,9 @@ def test_small_pictures_stay_small(tmp_path, side, args, stem, size, resize, cro
         (50_000, 32, "trainer.max_epochs=5 data.batch_size=7", (5, 7, "basic")),
         (50_000, 32, "trainer.max_steps=9000", (-1, 512, "strong")),
         (50_000, 32, "data.flip=false", (50, 512, "basic")),
-        (100, 80, "weights=w", (30, 32, "basic")),
-        (750, 80, "weights=w", (12, 32, "basic")),
+        (100, 80, "weights=w", (30, 32, "strong")),
+        (750, 80, "weights=w", (12, 32, "strong")),
+        (750, 80, "weights=w trainer.max_epochs=3", (3, 32, "basic")),
         (750, 80, "sizing.rows=[{epochs:3}] data.augment=none", (3, 64, "none")),
     ],
 )
@@ -118,6 +123,22 @@ def test_the_backbones_rate_suits_the_size_of_its_weights(tmp_path, size, keys, 
     # Adam's first step is as long as its rate.
     step = saved.state_dict["conv1.0.weight"] - state["conv1.0.weight"]
     assert step.abs().max() == pytest.approx(0.01 * scale, rel=0.01)
+
+
+@pytest.mark.parametrize(("task", "after"), [("classification", 12), ("multilabel", 30)])
+def test_fine_tuned_tags_get_strong_augmentation_later_than_classes(task, after):
+    config = plan_run(["model=resnet18", "weights=w", "data.root=x", f"task={task}"]).config
+    assert config["sizing"]["strong_epochs"] == after
+
+
+@pytest.mark.parametrize(("norm", "scale"), [(nn.BatchNorm1d, 0.2), (nn.LayerNorm, 0.06)])
+def test_a_backbone_with_layer_norm_takes_smaller_steps(norm, scale):
+    model = nn.Sequential(nn.Linear(4, 4), norm(4), nn.Linear(4, 2))
+    nn.init.constant_(model[0].weight, 0.1)
+    recipe = Recipe(Optim(backbone_lr_scale=None))
+    task = ClassificationTask(model, recipe, ["a", "b"], Preprocessing(2, 2))
+    size_backbone_rate({"frozen_bn": False, "optim": {}}, task)
+    assert task.recipe.optim.backbone_lr_scale == scale
 
 
 def test_a_default_run_on_small_pictures_resumes_exactly_and_exports(tmp_path):

@@ -9,6 +9,7 @@ from statistics import median_low
 from typing import Any, cast
 
 from lightning.pytorch import Trainer
+from torch import nn
 
 from zoo.cli.config import Config
 from zoo.cli.keys.sizing import Row, Sizing
@@ -27,6 +28,8 @@ _OBLONG = 1.8
 # The backbone's share of the rate for each unit of its weights' size, and the most for a backbone
 # with frozen BN, which does not undo a change of scale.
 _SHARE_BY_SIZE, _MOST_IF_FROZEN = 2.0, 0.1
+# A network with layer norm, such as ConvNeXt, does better with smaller steps.
+_SHARE_WITH_LAYER_NORM = 0.6
 
 
 def keep_small_pictures(config: Config, data: ImageData) -> None:
@@ -109,9 +112,9 @@ def size_backbone_rate(config: Config, task: Task) -> None:
         return
     matrices = [p.detach() for p in dict.fromkeys(task.backbone()) if p.ndim > 1]
     size = median_low([p.square().mean().sqrt().item() for p in matrices] or [1.0])
-    scale = min(
-        float(f"{_SHARE_BY_SIZE * size:.2g}"), _MOST_IF_FROZEN if config["frozen_bn"] else 1.0
-    )
+    layer_norm = any(isinstance(module, nn.LayerNorm) for module in task.modules())
+    share = size * (_SHARE_WITH_LAYER_NORM if layer_norm else _SHARE_BY_SIZE)
+    scale = min(float(f"{share:.2g}"), _MOST_IF_FROZEN if config["frozen_bn"] else 1.0)
     config["optim"]["backbone_lr_scale"] = scale
     task.recipe = replace(task.recipe, optim=replace(task.recipe.optim, backbone_lr_scale=scale))
     if matrices:
