@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # One thread a worker. glibc keeps freed tensors' memory, which it would otherwise fault in again.
 TEST_ENV = OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=1073741824
+# Containers often turn bytecode off, and then each process that a test starts compiles the package.
+TEST_ENV += PYTHONDONTWRITEBYTECODE=
 
 .PHONY: demo test test-lowest format
 
