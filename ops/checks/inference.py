@@ -71,9 +71,11 @@ def back_to_back_case(inputs: list[int], outputs: int, width: int = 128) -> Case
         with torch.no_grad():
             if back_to_back.takes(x, inputs, width, outputs):
                 shortcut, after = projection or other.clone(), (filters[-1], norms[-1])
-                return list(back_to_back.convolve(main, shortcut, *after, in_place=True))
+                # The second call would show a first one that had written over the shortcut.
+                apart = back_to_back.convolve(main, shortcut, *after)
+                return [*apart, *back_to_back.convolve(main, shortcut, *after, in_place=True)]
             y = convolve_relu(main, shortcut=None if projects else other, projection=projection)
-            return [y.x, convolve_relu(Folded(y, filters[-1], norms[-1])).x]
+            return [y.x, convolve_relu(Folded(y, filters[-1], norms[-1])).x] * 2
 
     weights = [*[(width, each, 1, 1) for each in inputs], (outputs, width, 1, 1)]
     shapes, widths = maps(*[*inputs, width][:2], size=(3, 5)), tuple([w[0] for w in weights])
