@@ -32,6 +32,9 @@ def kernel_mode(request):
     torch.manual_seed(0)
     with kernels("cuda" if request.node.get_closest_marker("gpu") else "auto"):
         yield
+    # A trainer leaves this on. Setting it imports Inductor, so the other tests only look.
+    if torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture(scope="session", autouse=True)

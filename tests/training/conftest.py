@@ -36,4 +36,3 @@ def isolated(tmp_path, monkeypatch):
     benchmark = torch.backends.cudnn.benchmark
     yield
     torch.backends.cudnn.benchmark = benchmark
-    torch.use_deterministic_algorithms(False)

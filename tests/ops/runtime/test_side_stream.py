@@ -1,5 +1,7 @@
 """A captured backward pass takes weight gradients on a second stream, and changes no bit."""
 
+import gc
+
 import pytest
 import torch
 
@@ -165,11 +167,16 @@ def test_a_qrnns_gradients_are_the_eager_ones(backlog, stream, monkeypatch):
 
 
 def test_a_captured_qrnn_takes_no_second_workspace(stream):
+    def held():
+        """Without garbage, or the allocator's rounding, which depends on the tests before."""
+        gc.collect()
+        return torch.cuda.memory_stats()["requested_bytes.all.current"]
+
     gradients, _ = qrnn_gradients()
     torch._C._cuda_clearCublasWorkspaces()
     gradients()
-    before = torch.cuda.memory_allocated()
+    before = held()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         gradients()
-    assert torch.cuda.memory_allocated() - before < 1 << 20
+    assert held() - before < 1 << 20
